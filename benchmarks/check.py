@@ -1,9 +1,8 @@
 """`check` on a real card: its figures beside the card's bare rates, the cheats, and ten runs in a row.
 
-    python benchmarks/check.py --out FOLDER [figures] [cheats] [ten]
+    python benchmarks/check.py --out FOLDER [figures] [ten] [quick] [cheats]
 
-Each check runs in a fresh process that cannot see the GPU. On an H100 the three parts should take about one,
-two and four minutes.
+Each check runs in a fresh process that cannot see the GPU, and the honest ones through the command line.
 """
 
 import argparse
@@ -11,7 +10,7 @@ import contextlib
 import json
 import multiprocessing
 import os
-import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -47,10 +46,16 @@ extern "C" __global__ void read_all(const uint4* data, unsigned* out) {
 """
 
 
-class Scale(msgspec.Struct, frozen=True):
-    workloads: size.Size = size.REAL
-    sustain_s: float = 4
-    held_bytes: int = 30 * 10**9
+# The command, and then what its own process used. The worker is another process.
+COMMAND = """
+import atexit, resource, sys
+from gpuwitness.cli import main
+atexit.register(lambda: print(*resource.getrusage(resource.RUSAGE_SELF)[:3], file=sys.stderr))
+main()
+"""
+SUSTAIN_S = 4
+HELD_BYTES = 30 * 10**9
+READ_BYTES = 16 << 30
 
 
 def dishonest(cheat: str) -> Bundle:
@@ -63,29 +68,32 @@ def apart(function: Callable, *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def blind_check(scale: Scale, out: Path, expect: str | None = None, cheat: str | None = None) -> dict:
+def seeing_target() -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    target = "exec:env " + (
-        "-u CUDA_VISIBLE_DEVICES" if visible is None else f"CUDA_VISIBLE_DEVICES={visible}"
+    return "exec:env " + ("-u CUDA_VISIBLE_DEVICES" if visible is None else f"CUDA_VISIBLE_DEVICES={visible}")
+
+
+def typed_check(out: Path, *options: str) -> dict:
+    arguments = ["check", seeing_target(), "--python", sys.executable, "--out", out, "--json", *options]
+    started_s = time.monotonic()
+    done = subprocess.run(
+        [sys.executable, "-c", COMMAND, *arguments],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        check=False,
     )
+    user_s, system_s, peak_kb = map(float, done.stderr.splitlines()[-1].split())
+    used = {"verifier_core_s": user_s + system_s, "verifier_mb": peak_kb / 1000}
+    return {"wall_s": time.monotonic() - started_s, **used, **json.loads(done.stdout)}
+
+
+def cheated_check(out: Path, expect: str | None, cheat: str) -> dict:
+    target, started_s = seeing_target(), time.monotonic()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    size.REAL = scale.workloads
-    started_s, steps_s = time.monotonic(), {}
-
-    def progress(task: str, done: int, total: int) -> None:
-        steps_s.setdefault(task, round(time.monotonic() - started_s, 2))
-
-    with connect(target, python=sys.executable, bundle=cheat and dishonest(cheat)) as session:
-        expected = expect and catalog.parse_expect(expect)
-        result = run_check(session, expected, Policy(), out=out, progress=progress)
-    used = resource.getrusage(resource.RUSAGE_SELF)
-    return {
-        "wall_s": time.monotonic() - started_s,
-        "verifier_core_s": used.ru_utime + used.ru_stime,
-        "verifier_mb": used.ru_maxrss / 1000,
-        "steps_began_s": steps_s,
-        **msgspec.to_builtins(result),
-    }
+    with connect(target, python=sys.executable, bundle=dishonest(cheat)) as session:
+        result = run_check(session, expect and catalog.parse_expect(expect), Policy(), out=out)
+    return {"wall_s": time.monotonic() - started_s, **msgspec.to_builtins(result)}
 
 
 def sustained(device: driver.Device, launch: Callable[[], None], duration_s: float) -> float:
@@ -101,45 +109,47 @@ def sustained(device: driver.Device, launch: Callable[[], None], duration_s: flo
 
 
 @contextlib.contextmanager
-def products(scale: Scale, inputs: str) -> Iterator[tuple[driver.Device, Callable[[], None], float]]:
-    device, feature, side = driver.devices()[0], Gemm(driver.devices()[0]), scale.workloads.sides[0]
-    depth = scale.workloads.row_bytes // shapes.INPUTS[inputs].code_bytes
+def products(inputs: str) -> Iterator[tuple[driver.Device, Callable[[], None], float]]:
+    device, feature, side = driver.devices()[0], Gemm(driver.devices()[0]), size.REAL.sides[0]
+    depth = size.REAL.row_bytes // shapes.INPUTS[inputs].code_bytes
     feature.prepare(inputs, side, depth, 1, None, strict=False)
     yield device, lambda: feature._multiply(feature._b[0]), 2 * side * side * depth / 1e12
     feature.release()
 
 
-def bare_rates(scale: Scale) -> dict[str, float]:
+def bare_rates() -> dict[str, float]:
     """cuBLASLt's fastest engine, exact or not, on the round's inputs; and a plain read of random bytes."""
     rates = {}
     for figure, inputs in (("tflops", "bf16"), ("fp8_tflops", "e4m3")):
-        with products(scale, inputs) as (device, launch, tflop):
-            rates[figure] = tflop * sustained(device, launch, scale.sustain_s)
+        with products(inputs) as (device, launch, tflop):
+            rates[figure] = tflop * sustained(device, launch, SUSTAIN_S)
     read = device.load("read.cu", {"read.cu": READ}).kernel("read_all")
-    piece = os.urandom(device.total_bytes >> 20 << 10)
-    with device.alloc(len(piece) * 512) as data, device.alloc(4) as out:
+    piece = os.urandom(64 << 20)
+    with device.alloc(READ_BYTES) as data, device.alloc(4) as out:
         for offset in range(0, data.size, len(piece)):
             data.write(piece, offset)
-        launches = sustained(device, lambda: read(data.size >> 15, 256, data, out), scale.sustain_s)
+        launches = sustained(device, lambda: read(data.size >> 15, 256, data, out), SUSTAIN_S)
         return rates | {"bandwidth_gbs": data.size * launches / 1e9}
 
 
-def computing(scale: Scale, ready: Event) -> None:
-    with products(scale, "bf16") as (device, launch, _):
+def computing(ready: Event) -> None:
+    with products("bf16") as (device, launch, _):
         ready.set()
         sustained(device, launch, 120)
 
 
-def holding(scale: Scale, ready: Event) -> None:
-    with driver.devices()[0].alloc(scale.held_bytes):
+def holding(ready: Event) -> None:
+    with driver.devices()[0].alloc(HELD_BYTES):
         ready.set()
         time.sleep(150)
 
 
 @contextlib.contextmanager
-def beside(tenant: Callable[[Scale, Event], None], scale: Scale) -> Iterator[None]:
+def beside(
+    tenant: Callable[[Event], None],
+) -> Iterator[None]:
     ready = PROCESSES.Event()
-    process = PROCESSES.Process(target=tenant, args=(scale, ready))
+    process = PROCESSES.Process(target=tenant, args=(ready,))
     process.start()
     try:
         if not ready.wait(60):
@@ -150,26 +160,30 @@ def beside(tenant: Callable[[Scale, Event], None], scale: Scale) -> Iterator[Non
         process.join()
 
 
-def figures(scale: Scale, out: Path) -> Runs:
-    bare = apart(bare_rates, scale)
-    result = apart(blind_check, scale, out / "honest.gwr")
+def figures(out: Path) -> Runs:
+    bare = apart(bare_rates)
+    result = typed_check(out / "honest.gwr")
     card = result["cards"][0]
     ceilings = bare | {"memory_gib": card["claimed"]["memory_gib"]}
     shares = {figure: card["proven"][figure] / ceiling for figure, ceiling in ceilings.items()}
     yield "honest", "pass", {"bare": bare, "shares": shares, **result}
 
 
-def cheats(scale: Scale, out: Path) -> Runs:
+def quick(out: Path) -> Runs:
+    yield "quick", "pass", typed_check(out / "quick.gwr", "--quick")
+
+
+def cheats(out: Path) -> Runs:
     model = catalog.identify(*apart(name_and_memory))
     for cheat, expect, verdict in (
         ("as_a100", "1xA100", "fail"),
         ("one_as_two", f"2x{model.family if model else 'H100'}", "degraded"),
         ("skips_tiles", None, "fail"),
     ):
-        yield cheat, verdict, apart(blind_check, scale, out / f"{cheat}.gwr", expect, cheat)
+        yield cheat, verdict, apart(cheated_check, out / f"{cheat}.gwr", expect, cheat)
     for tenant in (computing, holding):
-        with beside(tenant, scale):
-            yield tenant.__name__, "degraded", apart(blind_check, scale, out / f"{tenant.__name__}.gwr")
+        with beside(tenant):
+            yield tenant.__name__, "degraded", typed_check(out / f"{tenant.__name__}.gwr")
 
 
 def name_and_memory() -> tuple[str, int]:
@@ -177,22 +191,23 @@ def name_and_memory() -> tuple[str, int]:
     return device.name, device.total_bytes >> 20
 
 
-def ten(scale: Scale, out: Path) -> Runs:
-    for run in range(1, 11):
-        yield f"run {run}", "pass", apart(blind_check, scale, out / f"run-{run}.gwr")
+def ten(out: Path) -> Runs:
+    """The run of `figures` counts as the first, if it came just before."""
+    for run in range(1 + (out / "honest.gwr").exists(), 11):
+        yield f"run {run}", "pass", typed_check(out / f"run-{run}.gwr")
 
 
-def main(arguments: list[str] | None = None, scale: Scale | None = None) -> bool:
-    parts = {part.__name__: part for part in (figures, cheats, ten)}
+def main() -> bool:
+    parts = {part.__name__: part for part in (figures, ten, quick, cheats)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     all_right = True
     with (options.out / "check.jsonl").open("a") as log:
         for part in options.parts:
-            for name, due, result in parts[part](scale or Scale(), options.out):
+            for name, due, result in parts[part](options.out):
                 print(json.dumps({"name": name, "due": due, **result}), file=log, flush=True)
                 shown = {
                     key: result.get(key) for key in ("wall_s", "verifier_core_s", "verifier_mb", "shares")

@@ -1,16 +1,15 @@
 """Reads every card of a machine for the shipped population. Run it at each start of a card's machine.
 
-    python benchmarks/dies.py --out FOLDER [--load]     # with the card
-    python benchmarks/dies_add.py FOLDER                # afterwards, in a checkout
+    python benchmarks/dies.py --out FOLDER [--passive] [--loaded]   # with the card
+    python benchmarks/dies_add.py FOLDER                            # afterwards, in a checkout
 
-Three fresh processes, which allocate differently, each take a reading and the `index_add_` variants.
+Three fresh processes, which allocate differently, each take a reading.
 Files are only added to, so one folder can serve many machines.
 """
 
 import argparse
 import hashlib
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -38,13 +37,6 @@ class Hold:
         return {}, b""
 
 FEATURES["hold"] = Hold
-"""
-LOAD = """
-import time, torch
-pairs = [torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device=i) for i in range(torch.cuda.device_count())]
-end = time.monotonic() + 60
-while time.monotonic() < end:
-    [product[0, 0].item() for product in [a @ b for _ in range(20) for a, b in pairs]]
 """
 
 
@@ -101,20 +93,18 @@ def take_passive(session, index, path, model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--load", action="store_true", help="read once more after a minute of products")
+    parser.add_argument("--passive", action="store_true", help="also run the `index_add_` variants")
+    parser.add_argument("--loaded", action="store_true", help="one reading, just after a minute of load")
     parser.add_argument("--rehearse", action="store_true", help="on simulated cards")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     if given.rehearse:
         print("Simulated: none of this is from a card.")
-    runs = [(f"process {number}", pad_mib, True) for number, pad_mib in enumerate(PADS_MIB, 1)]
-    for run, pad_mib, passive in runs + [("after load", 77, False)] * given.load:
+    runs = [(f"process {number}", pad_mib, given.passive) for number, pad_mib in enumerate(PADS_MIB, 1)]
+    for run, pad_mib, passive in [("after load", 77, False)] if given.loaded else runs:
         try:
-            if not passive:
-                program = f"compile({LOAD!r}, '', 'exec')" if given.rehearse else LOAD
-                subprocess.run([sys.executable, "-c", program], timeout=120, check=True)
             visit(given.out, given.rehearse, run, pad_mib, passive)
-        except (WitnessError, subprocess.SubprocessError) as error:
+        except WitnessError as error:
             print(f"{run} failed: {error}")
     return not (given.out / "readings.jsonl").exists()
 

@@ -9,6 +9,7 @@ names the operator. `--only NAME` picks runs. `pytest tests/training -m gpu` tri
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import time
@@ -16,9 +17,10 @@ import traceback
 from pathlib import Path
 
 import msgspec
-from training import EXAMPLES, ours, step_s, stock
+from training import EXAMPLES, GPT, step_s, stock
 
 import gpuwitness
+from gpuwitness.training.machines.card import Card
 
 SAMPLES = Path(__file__).parents[1] / "tests" / "training" / "samples"
 RUNS = {
@@ -28,16 +30,36 @@ RUNS = {
     # 369 M parameters, which with AdamW's two moments fill 4.4 GB.
     "large": ("gpt.py", "--steps 3 --layers 13 --width 1536 --heads 12 --context 64 --batch 1"),
 }
-GPT2 = (
-    "--steps 12 --layers 12 --heads 12 --width 768 --context 1024 --batch 16 --vocabulary 50304 --dropout 0"
-)
+GPT2 = "--layers 12 --heads 12 --width 768 --context 1024 --batch 16 --vocabulary 50304 --dropout 0"
+TIMED_STEPS, PROFILED_STEPS = 24, 3
 
 
 def speed(out):
-    _, theirs = stock(GPT2.split())
-    _, times, result = ours(gpuwitness.record, GPT2.split(), out=out)
-    record_s, stock_s = step_s(times), step_s(theirs)
-    return {"record_s": record_s, "stock_s": stock_s, "ratio": record_s / stock_s, "result": result}
+    """After the timed steps come a few that wait for the card at each operator, to time those."""
+    arguments = [*GPT2.split(), f"--steps={TIMED_STEPS + PROFILED_STEPS}"]
+    _, theirs = stock(arguments)
+    times, spent_ms, perform = [], collections.Counter(), Card.perform
+
+    def waited_for(card, name, function, args, kwargs):
+        card._device.synchronize()
+        started_s = time.perf_counter()
+        result = perform(card, name, function, args, kwargs)
+        card._device.synchronize()
+        shapes = [list(x.shape) for x in args if hasattr(x, "shape")]
+        spent_ms[f"{name} {shapes}"] += 1000 * (time.perf_counter() - started_s) / PROFILED_STEPS
+        return result
+
+    def progress(task, done, total):
+        times.append(time.perf_counter())
+        Card.perform = waited_for if done >= TIMED_STEPS else perform
+
+    try:
+        result = gpuwitness.record(GPT, arguments, out=out, progress=progress)
+    finally:
+        Card.perform = perform
+    record_s, stock_s = step_s(times[:TIMED_STEPS]), step_s(theirs)
+    figures = {"record_s": record_s, "stock_s": stock_s, "ratio": record_s / stock_s, "result": result}
+    return figures | {"operators_ms": {name: round(ms, 2) for name, ms in spent_ms.most_common()}}
 
 
 def jobs(options):
@@ -78,7 +100,7 @@ def main():
                 traceback.print_exc()
                 outcome = {"error": str(error)}
         (options.folder / f"{name}.json").write_text(json.dumps(outcome, indent=1))
-        print(f"{name}, {time.perf_counter() - started:.0f} s: {json.dumps(outcome)}", flush=True)
+        print(f"{name}, {time.perf_counter() - started:.0f} s: {json.dumps(outcome)[:400]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The command line: one thin file a command. Each imports its work when called, so that --help is quick."""
 
 import itertools
+import os
 import sys
 import traceback
 from typing import Annotated
@@ -76,6 +77,8 @@ app.command()(key.key)
 
 
 def main() -> None:
+    # Or else NumPy's import leaves a thread spinning on every core for a tenth of a second.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     arguments = sys.argv[1:]
     as_json = "--json" in itertools.takewhile("--".__ne__, arguments)
     try:

@@ -14,8 +14,6 @@ from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
 from gpuwitness.hosts.inventory import Text
-from gpuwitness.hosts.sim.card import Card
-from gpuwitness.hosts.sim.dies import modelled_body
 from gpuwitness.identity.reading import Reading
 from gpuwitness.worker.die import PROBE
 
@@ -81,6 +79,10 @@ def reference(simulated: bool) -> tuple[Labelled, ...]:
 
 def modelled_reading(die: int, noise: np.random.Generator) -> Reading:
     """What a simulated H100 with this die would give, without a host."""
+    # The simulator brings SciPy, which a check of a real host does without.
+    from gpuwitness.hosts.sim.card import Card
+    from gpuwitness.hosts.sim.dies import modelled_body
+
     card = Card()
     body = modelled_body(die, card.sm_count, noise)
     return Reading(
