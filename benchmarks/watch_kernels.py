@@ -21,15 +21,16 @@ extern "C" __global__ void copy(const uint4* from, uint4* to) {
   for (int i = 0; i < 4; i++) units[i] = from[at + i * 256];
   for (int i = 0; i < 4; i++) to[at + i * 256] = units[i];
 }
-extern "C" __global__ void multiply(unsigned turns, unsigned long long* out) {
-  unsigned long long sum[8], all = 0;
-  for (int i = 0; i < 8; i++) sum[i] = threadIdx.x + i + turns;
+extern "C" __global__ void multiply(unsigned turns, unsigned* out) {
+  unsigned low[8], high[8], all = 0;
+  for (int i = 0; i < 8; i++) low[i] = high[i] = threadIdx.x + i + turns;
   for (unsigned turn = 0; turn < turns; turn++) {
 #pragma unroll
     for (int i = 0; i < 64; i++)
-      sum[i % 8] += 1ull * unsigned(sum[(i + 3) % 8]) * unsigned(sum[(i + 4) % 8] >> 32);
+      asm("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.u32 %1, %2, %3, %1;"
+          : "+&r"(low[i % 8]), "+r"(high[i % 8]) : "r"(low[(i + 3) % 8]), "r"(turns));
   }
-  for (int i = 0; i < 8; i++) all ^= sum[i];
+  for (int i = 0; i < 8; i++) all ^= low[i] ^ high[i];
   if (all == 12345) *out = all;
 }
 extern "C" __global__ void fuse(unsigned turns, float* out) {
@@ -43,8 +44,8 @@ extern "C" __global__ void fuse(unsigned turns, float* out) {
 }
 """
 # Blocks in the ring, warps an SM and streamed reads. The first is the default.
-ARGON2_TUNINGS = [(6, 8, 1), (6, 8, 0), (6, 6, 1), (8, 6, 1), (11, 5, 1), (4, 8, 1), (4, 12, 1), (2, 8, 1)]
-VDF_TUNINGS = [(8, 2), (8, 3), (4, 2), (16, 2)]  # Digits, and resident blocks.
+ARGON2_TUNINGS = [(6, 8, 0), (6, 8, 1), (4, 8, 0), (3, 8, 0), (2, 8, 0), (2, 8, 1)]
+VDF_TUNINGS = [(8, 3)]  # Digits, and resident blocks.
 
 
 def ceiling(name: str, small: bool) -> float:
@@ -79,12 +80,12 @@ def kernels(small: bool) -> Iterator[Row]:
     yield "Argon2id, M hashes/s", "ceiling", "copy of 2 MiB", ceiling("copy", small) / 2**21 / 1e6
     hasher, hashes = (
         argon2.Argon2(device),
-        Argon2(nonce=nonce, memory_kib=kib, hashes=batch * (1 if small else 24)),
+        Argon2(nonce=nonce, memory_kib=kib, hashes=batch * (1 if small else 16)),
     )
     for ring, warps, streamed in ARGON2_TUNINGS[: 1 if small else None]:
         hasher.prepare(kib, batch, warps, RING=ring, STREAMED=streamed)
         value, root = hasher.commit(nonce, hashes.hashes)
-        numbers = sampling.picks(root, b"", 16, hashes.hashes)
+        numbers = sampling.picks(root, b"", 4, hashes.hashes)
         checked(hashes, root, hasher.open(numbers)[1], numbers)
         yield (
             "Argon2id, M hashes/s",

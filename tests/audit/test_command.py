@@ -8,8 +8,8 @@ import pytest
 from command import gpuwitness
 from sshd import TERMINAL_ONLY, sshd  # noqa: F401
 
-from gpuwitness import demo
 from gpuwitness.core.verdict import Verdict
+from gpuwitness.demo import tour
 from gpuwitness.hosts.sim import CASES, cases
 from gpuwitness.hosts.sim.card import Card, Host
 
@@ -107,5 +107,5 @@ def test_the_version_is_the_installed_one(monkeypatch):
 
 
 def test_the_demo_notices_a_wrong_verdict(monkeypatch):
-    monkeypatch.setattr(demo, "_CHEATS", {"far-away": ("No cheat", Verdict.FAIL)})
+    monkeypatch.setattr(tour, "_CHEATS", {"far-away": ("No cheat", Verdict.FAIL)})
     assert gpuwitness("demo", "--json").json["findings"][0]["code"] == "demo-went-wrong"

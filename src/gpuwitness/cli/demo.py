@@ -5,6 +5,6 @@ from gpuwitness.cli import output
 
 def demo(as_json: output.Json = False) -> None:
     """See what gpuwitness does, with no GPU."""
-    from gpuwitness.demo import demo
+    from gpuwitness.demo.tour import demo
 
     output.run(demo, as_json)

@@ -12,7 +12,7 @@ using namespace gw;
 #endif
 // Blocks of 128 threads that must fit an SM: 2 allow a thread 255 registers, and 3 allow 168.
 #ifndef RESIDENT
-#define RESIDENT 2
+#define RESIDENT 3
 #endif
 
 constexpr int words = 64;

@@ -26,7 +26,7 @@ UNITS = {
 _BYTES_A_HASH = 2 * limits.MIB
 _SQUARINGS_AN_SM_S = 8e6
 _HASHES_AN_SM = 512
-_CHAINS_AN_SM = 256
+_CHAINS_AN_SM = 384
 _LONGEST_DELAY = 1 << 15  # The host's CPU makes one chain of this length a round, while the card idles.
 
 

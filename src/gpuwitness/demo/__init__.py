@@ -1,0 +1,1 @@
+"""The tour, and the evidence from a real card that it checks."""
