@@ -40,7 +40,13 @@ x = torch.randn(8, 64, 32, 32, device=options.device, requires_grad=True)
 linear(conv(x).movedim(1, -1)).sum().backward()
 optimizer.step()
 """
-SCRIPTS = {"resnet": [], "mixed": [], "mixed-matmul-tf32": ["--matmul=1"], "mixed-no-tf32": ["--conv=1"]}
+SCRIPTS = {
+    "resnet": [],
+    "resnet-imagenet": ["--side=224", "--batch=64"],
+    "mixed": [],
+    "mixed-matmul-tf32": ["--matmul=1"],
+    "mixed-no-tf32": ["--conv=1"],
+}
 aten = torch.ops.aten
 # Where each product's factors stand among its arguments. A convolution's backward pass has two products.
 FACTORS = {aten.mm: (0, 1), aten.bmm: (0, 1), aten.addmm: (1, 2), aten.convolution: (0, 1)}
@@ -82,10 +88,10 @@ class Bits(TorchDispatchMode):
 
 def precision(name: str, folder: Path, rehearse: bool) -> dict:
     script, arguments = RESNET, ["--steps=1", *SCRIPTS[name]]
-    if name != "resnet":
+    if name.startswith("mixed"):
         script = folder / f"{name}.py"
         script.write_text(MIXED)
-    arguments += ["--width=8", "--batch=2"] * (rehearse and name == "resnet")
+    arguments += ["--width=8", "--batch=2", "--side=64"] * (rehearse and script == RESNET)
     command = [
         sys.executable,
         "-m",
@@ -105,6 +111,7 @@ def precision(name: str, folder: Path, rehearse: bool) -> dict:
     claimed = sum(row["multiply_adds"] for row in said["products"] if row["precision"] == "tf32")
     return {
         "agrees": (total, tf32) == (said["multiply_adds"], claimed),
+        "within_the_bound": not any(row["tf32"] and not row["allowed"] for row in bits.rows),
         "tf32_share_claimed": claimed / said["multiply_adds"],
         "tf32_share_by_bits": tf32 / total,
         "rows": bits.rows,

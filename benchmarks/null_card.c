@@ -13,7 +13,7 @@ long launches;
 NOTHING(cuInit) NOTHING(cuDeviceGet) NOTHING(cuDeviceGetUuid_v2) NOTHING(cuDeviceTotalMem_v2)
 NOTHING(cuDevicePrimaryCtxSetFlags_v2) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxSetCurrent)
 NOTHING(cuCtxSynchronize) NOTHING(cuMemFree_v2) NOTHING(cuModuleLoadData) NOTHING(cuModuleGetFunction)
-NOTHING(cuFuncGetAttribute) NOTHING(cuMemcpyHtoD_v2)
+NOTHING(cuFuncGetAttribute) NOTHING(cuMemcpyHtoD_v2) NOTHING(cuMemcpyHtoDAsync_v2)
 GIVES(cuDriverGetVersion, int, 13000) GIVES(cuDeviceGetCount, int, 1)
 int cuDeviceGetName(char* name) { return strcpy(name, "no card"), 0; }
 int cuDeviceGetAttribute(int* value, int which) { return *value = which == 75 ? 9 : 0, 0; }  // Capability 9.0.

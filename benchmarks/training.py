@@ -26,7 +26,7 @@ from gpuwitness.worker.nvidia.libraries import PATH_VARIABLE
 EXAMPLES = Path(__file__).parents[1] / "examples" / "training"
 GPT = EXAMPLES / "gpt.py"
 ON_CPU = ("--device", "cpu", "--precision", "float32")
-SEEDS = range(1, 6)
+SEEDS = range(1, 9)
 STRETCH_STEPS = 50
 
 
@@ -50,7 +50,11 @@ def ours(command, arguments, **options):
 
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         result = command(GPT, arguments, progress=progress, **options)
-    return [float(loss) for loss in re.findall(r"loss (\S+)", printed.getvalue())], times, result
+    return losses_in(printed.getvalue()), times, result
+
+
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
 
 
 def step_s(times):
@@ -66,15 +70,19 @@ def speed(arguments, out):
     print(f"ratio {step_s(times) / step_s(theirs):.2f} (at most 8 is wanted)")
 
 
-def curve(arguments, out):
-    others = [next(stock([*arguments, *ON_CPU, "--seed", str(seed)])) for seed in SEEDS]
-    losses, _, _ = ours(gpuwitness.predict, arguments, card="h100", out=out)
-    print("steps      predicted  stock, least and greatest over seeds")
+def stretches(losses, others):
+    """The mean loss of each stretch of steps, beside the least and greatest of the others'."""
+    rows = []
     for first in range(0, len(losses), STRETCH_STEPS):
         mine, *theirs = (statistics.mean(each[first : first + STRETCH_STEPS]) for each in (losses, *others))
         place = "within" if min(theirs) <= mine <= max(theirs) else "OUTSIDE"
-        print(f"from {first + 1:<5} {mine:.4f}     {min(theirs):.4f} {max(theirs):.4f}  {place}")
-    print(f"The receipt has {out.stat().st_size} bytes.")
+        rows.append(f"from step {first + 1}: {mine:.4f}, {place} {min(theirs):.4f} to {max(theirs):.4f}")
+    return rows
+
+
+def curve(arguments, out):
+    others = [next(stock([*arguments, *ON_CPU, "--seed", str(seed)])) for seed in SEEDS]
+    print(*stretches(ours(gpuwitness.predict, arguments, card="h100", out=out)[0], others), sep="\n")
 
 
 def host(arguments, out):

@@ -12,12 +12,15 @@ import argparse
 import collections
 import contextlib
 import json
+import statistics
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import msgspec
-from training import EXAMPLES, GPT, step_s, stock
+from training import EXAMPLES, GPT, SEEDS, losses_in, step_s, stock, stretches
 
 import gpuwitness
 from gpuwitness.training.machines.card import Card
@@ -39,6 +42,13 @@ def speed(out):
     arguments = [*GPT2.split(), f"--steps={TIMED_STEPS + PROFILED_STEPS}"]
     _, theirs = stock(arguments)
     times, spent_ms, perform = [], collections.Counter(), Card.perform
+    waits_s, read = [0.0], Card.read
+
+    def timed_read(card, *arguments):
+        started_s = time.perf_counter()
+        card._device.synchronize()
+        waits_s[-1] += time.perf_counter() - started_s
+        read(card, *arguments)
 
     def waited_for(card, name, function, args, kwargs):
         card._device.synchronize()
@@ -51,15 +61,22 @@ def speed(out):
 
     def progress(task, done, total):
         times.append(time.perf_counter())
+        waits_s.append(0.0)
         Card.perform = waited_for if done >= TIMED_STEPS else perform
 
-    try:
+    with mock.patch.multiple(Card, perform=perform, read=timed_read):
         result = gpuwitness.record(GPT, arguments, out=out, progress=progress)
-    finally:
-        Card.perform = perform
     record_s, stock_s = step_s(times[:TIMED_STEPS]), step_s(theirs)
-    figures = {"record_s": record_s, "stock_s": stock_s, "ratio": record_s / stock_s, "result": result}
+    figures = {"record_s": record_s, "stock_s": stock_s, "ratio": record_s / stock_s}
+    figures |= {"waiting_for_the_card_s": statistics.median(waits_s[2:TIMED_STEPS]), "result": result}
     return figures | {"operators_ms": {name: round(ms, 2) for name, ms in spent_ms.most_common()}}
+
+
+def curve(out):
+    """Stock PyTorch on the card, beside the losses that the GPT's run printed."""
+    with ThreadPoolExecutor(len(SEEDS)) as pool:
+        others = [*pool.map(lambda seed: next(stock(["--seed", str(seed)])), SEEDS)]
+    return stretches(losses_in(out.with_name("gpt.log").read_text()), others)
 
 
 def jobs(options):
@@ -78,6 +95,7 @@ def jobs(options):
     for name, (script, arguments) in RUNS.items():
         against = options.against and options.against / f"{name}.gwr"
         yield name, gpuwitness.record, (EXAMPLES / script, arguments.split()), {"against": against}
+    yield "curve", curve, (), {}
 
 
 def main():

@@ -51,7 +51,7 @@ class Setting(msgspec.Struct, frozen=True):
     simulated: bool = False
     size: plan.Plan = plan.REAL
     flips: int = 1000
-    soak_s: float = 60
+    soak_s: float = 42
     soak_checks: int = 140_000
 
 

@@ -253,6 +253,13 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
   return memcpy(bytes(to), from, size), CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) {
+  NEEDS_CONTEXT;
+  if (!suits(current_card, stream)) return CUDA_ERROR_INVALID_HANDLE;
+  if (!holds(current_card, bytes(to), size)) return CUDA_ERROR_INVALID_VALUE;
+  return memcpy(bytes(to), from, size), CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
   NEEDS_CONTEXT;
   if (!holds(current_card, bytes(from), size)) return CUDA_ERROR_INVALID_VALUE;

@@ -83,6 +83,27 @@ def test_arguments_that_share_memory_are_told_from_others(device, followed):
     assert followed
 
 
+def test_an_embedding_sees_indices_that_changed_since_it_looked_them_up(device):
+    with virtual_device(Card(device)):
+        table, index = torch.zeros(4, 8, device="cuda", requires_grad=True), torch.tensor([0, 0]).cuda()
+        for change, rows in ((0, [2, 0, 0, 0]), (3, [0, 0, 0, 2])):
+            slope = torch.ones_like(f.embedding(index, table))
+            if change:
+                index += change
+            found = torch.ops.aten.embedding_dense_backward(slope, index, 4, -1, False)
+            assert found[:, 0].tolist() == rows
+
+
+def test_a_change_of_tf32_alone_is_seen(device, followed):
+    def script(turn):
+        torch.backends.cuda.matmul.allow_tf32 = turn < 3
+        x = numbers((8, 8), turn, F32).cuda()
+        return [x @ x]
+
+    agree(device, script)
+    assert followed
+
+
 def test_a_change_of_settings_is_seen(device, followed):
     def script(turn):
         torch.backends.cuda.matmul.allow_tf32 = turn < 3

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import _device, _python_dispatch, backend_registration
 
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.training import _steps
 from gpuwitness.training.receipt import TORCH_VERSIONS, minor_version
 
 if minor_version(torch.__version__) not in TORCH_VERSIONS:
@@ -29,7 +30,18 @@ _aten = torch.ops.aten
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _SET = _aten.set_.source_Storage_storage_offset
-_set = _SET._handle.redispatch_boxed
+_DLPACK_TYPES = {
+    dtype: (code, 8 * dtype.itemsize)
+    for code, dtypes in {
+        0: (torch.int8, torch.int16, torch.int32, torch.int64),
+        1: (torch.uint8,),
+        2: (torch.float16, torch.float32, torch.float64),
+        4: (torch.bfloat16,),
+        5: (torch.complex64, torch.complex128),
+        6: (torch.bool,),
+    }.items()
+    for dtype in dtypes
+}
 
 Op = Any
 DeviceContext: Any = _device.DeviceContext
@@ -88,13 +100,14 @@ class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
     taken: BaseException | None = None
     # ctypes raises whatever error is pending after a call into Python's own library, and so clears it.
     _surface = ctypes.pythonapi.PyErr_Occurred
+    _type = _C._autograd.DeviceType.PrivateUse1
 
     def type_(self) -> object:
         try:
             self._surface()
         except BaseException as error:
             _Guard.taken = error
-        return _C._autograd.DeviceType.PrivateUse1
+        return self._type
 
 
 module = _Module()
@@ -129,20 +142,19 @@ def keep_whole(name: str) -> None:
     register(name, "PrivateUse1", lambda *args: NotImplemented)
 
 
-def tensor_at(
-    owner: object,
-    address: int,
-    size: int,
-    dtype: torch.dtype,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    offset: int = 0,
+def tensor_in(
+    block: tuple[int, Any], idle: list[Any], dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
 ) -> Tensor:
-    """A tensor of the virtual device. `owner` lives as long as any view of it does."""
-    storage = _C._construct_storage_from_data_pointer(address, DEVICE, size)
-    storage.owner = owner
-    tensor: Tensor = _set(_CPU, _C._acc.create_empty_tensor((0,), dtype), storage, offset, shape, strides)
-    return tensor
+    """A tensor of the virtual device, in this block. Its last view hands the block back to `idle`."""
+    if known := _DLPACK_TYPES.get(dtype):
+        tensor: Tensor = _C._from_dlpack(_steps.lend(idle, block, known, shape, strides))
+        return tensor
+    return tensor_in(block, idle, getattr(torch, f"int{8 * dtype.itemsize}"), shape, strides).view(dtype)
+
+
+def version(x: Tensor) -> int | None:
+    """Grows with each write. A tensor made in inference mode has none, and no part in a backward pass."""
+    return None if x.is_inference() else int(x._version)
 
 
 def names(op: Op) -> tuple[str, str]:
@@ -163,10 +175,10 @@ def allows_tf32(kind: str) -> bool:
     return bool(_C._get_fp32_precision_getter("cuda", kind) == "tf32")
 
 
-def numeric_settings() -> tuple[object, ...]:
-    """All of torch's state on which an operator of ours depends."""
+def product_settings() -> tuple[object, ...]:
+    """With the default type, all of torch's state on which an operator of ours depends."""
     precision = _C._get_fp32_precision_getter
-    return torch.get_default_dtype(), precision("cuda", "matmul"), precision("cuda", "conv")
+    return precision("cuda", "matmul"), precision("cuda", "conv")
 
 
 def outside_autocast() -> Any:

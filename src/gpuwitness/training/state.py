@@ -23,13 +23,15 @@ _TYPE_NAMES = {
 def digests_of(tensors: Sequence[Tensor]) -> list[bytes]:
     """Each is hashed where it lies."""
     found: dict[int, bytes] = {}
-    for machine in (Here.device, Here.host):
+    forms = [(_TYPE_NAMES[x.dtype], x.shape) for x in tensors]
+    # The card's come last, since it may still be at work.
+    for machine in (Here.host, Here.device):
         with on(machine):
             held = {i: dense(x) for i, x in enumerate(tensors) if x.is_cpu is machine.is_host}
             found |= dict(
                 zip(held, machine.digests([(x.data_ptr(), x.nbytes) for x in held.values()]), strict=True)
             )
-    return [digests.tensor_digest(_TYPE_NAMES[x.dtype], x.shape, found[i]) for i, x in enumerate(tensors)]
+    return [digests.tensor_digest(*form, found[i]) for i, form in enumerate(forms)]
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -20,16 +20,15 @@ _POLICY = {
         sum.dim_IntList""",
     "widest": """addcdiv addcmul dot index_put tensordot scatter_add""",
 }
+_CAST = {torch.float32, torch.bfloat16, torch.float16}
 
 
 def _eligible(x: Any) -> bool:
-    return isinstance(x, Tensor) and not x.is_cpu and x.is_floating_point() and x.dtype is not torch.float64
+    return isinstance(x, Tensor) and x.dtype in _CAST and not x.is_cpu
 
 
 def _as(dtype: torch.dtype, values: Any) -> Any:
-    return [
-        x.to(dtype) if _eligible(x) else _as(dtype, x) if isinstance(x, list | tuple) else x for x in values
-    ]
+    return [x.to(dtype) if _eligible(x) else _as(dtype, x) if type(x) in (list, tuple) else x for x in values]
 
 
 def _cast(op: internals.Op, policy: str, told_at: int, *args: Any, **kwargs: Any) -> Any:

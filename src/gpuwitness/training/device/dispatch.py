@@ -33,9 +33,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def _machine_for(args: Any, kwargs: Any) -> Machine | None:
     """None for the meta device, which holds no numbers."""
-    if (device := kwargs.get("device")) == internals.DEVICE:
-        return Here.device
-    if device is not None and device.type != "cpu":
+    if (device := kwargs.get("device")) is not None and device.type != "cpu":
         if device.type not in ("meta", internals.NAME):
             raise Unsupported(f"the device {device}")
         return None if device.type == "meta" else Here.device

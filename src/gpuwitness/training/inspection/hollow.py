@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpuwitness.training.machines.cpu import Cpu
 from gpuwitness.training.machines.machine import Array, Attention
-from gpuwitness.training.machines.plans import Plan, contiguous
+from gpuwitness.training.machines.plans import Plan, contiguous, reach
 
 # A kernel over this many elements takes about as long as the Python that launches it.
 SMALL = 1 << 16
@@ -81,6 +81,5 @@ class HollowHost(Hollow):
             ctypes.memset(x.data_ptr(), 0, x.untyped_storage().nbytes())
             return x
         Hollow.skipping = True
-        elements = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        storage = torch.from_numpy(_zeros(elements * dtype.itemsize)).untyped_storage()
+        storage = torch.from_numpy(_zeros(reach(shape, strides) * dtype.itemsize)).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)

@@ -5,7 +5,9 @@ All work is queued on the default stream, so it runs in the order given.
 
 import ctypes
 import functools
+import math
 import struct
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +20,10 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.training import digests
 from gpuwitness.training.machines.cublas import Cublas
 from gpuwitness.training.machines.launch import dense
-from gpuwitness.training.machines.launcher import Launcher
+from gpuwitness.training.machines.launcher import Launch, Launcher
 from gpuwitness.training.machines.machine import Array, Attention, Machine, Stock, packed_chain
 from gpuwitness.training.machines.plans import Plan
-from gpuwitness.training.machines.recipes import Launch, Recipes
+from gpuwitness.training.machines.recipes import Recipes
 from gpuwitness.training.receipt import PROFILES
 from gpuwitness.worker.nvidia.driver import Buffer, Device, Kernel
 from gpuwitness.worker.refusal import Refusal
@@ -32,6 +34,8 @@ SPECIALISED_ELEMENTS = 1 << 18
 SPECIALISED_LAUNCHES = 200
 """A smaller call gets one once it has come this often: the general kernel keeps its packs in local memory."""
 _THREADS = 128
+# A plain copy to the card waits for all that is queued, so small ones are queued too.
+_UNAWAITED_COPIES, _UNAWAITED_BYTES = 64, 1 << 20
 _FORMATS = {"bf16": "Bf16", "fp16": "Fp16", "tf32": "Tf32", "fp32": "float"}
 _FUSED = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 # `Attention` in kernels/training/attention.cu.
@@ -100,6 +104,7 @@ class Card(Machine):
         self._recipes = Recipes(self)
         self._pieces: _Pieces | None = None
         self._buffers: list[Buffer] = []
+        self._sent: list[bytes] = []  # What queued copies may have yet to read.
         self._cublas = Cublas(device)
 
     def allocate(self, size: int) -> tuple[int, Any]:
@@ -129,11 +134,17 @@ class Card(Machine):
 
     def write(self, address: int, host_address: int, size: int) -> None:
         self.vary()
-        self._device.cuda.call("cuMemcpyHtoD_v2", address, host_address, size)
+        if len(self._sent) == _UNAWAITED_COPIES or size > _UNAWAITED_BYTES:
+            self._device.cuda.call("cuMemcpyHtoD_v2", address, host_address, size)
+            self._sent.clear()
+        else:
+            self._sent.append(ctypes.string_at(host_address, size))
+            self._device.cuda.call("cuMemcpyHtoDAsync_v2", address, self._sent[-1], size, None)
 
     def read(self, host_address: int, address: int, size: int) -> None:
         self.vary()
         self._device.cuda.call("cuMemcpyDtoH_v2", host_address, address, size)
+        self._sent.clear()
 
     def _kernel(self, name: str, file: str, definitions: dict[str, object]) -> Kernel:
         key = (name, file, *definitions.items())
@@ -144,18 +155,17 @@ class Card(Machine):
     def _launcher(self, name: str, file: str, size: int, definitions: dict[str, object]) -> Launcher:
         return Launcher(self._device, self._kernel(name, file, definitions), _THREADS, size)
 
-    def _queue(self, launch: Launch, *addresses: int) -> None:
+    def _stock(self, kernel: Stock, *addresses: int) -> None:
         if notes := self._recipes.notes:
-            notes.launches.append((launch, addresses))
-        launch(*addresses)
+            notes.launches.append((kernel, addresses))
+        kernel(*addresses)
 
     def _launch(self, launcher: Launcher, blocks: int, packed: bytes, pointers: Sequence[int]) -> None:
-        if self._recipes.notes is None:
-            launcher.launch(blocks, packed, ())
-        else:
+        if notes := self._recipes.notes:
             words = memoryview(packed).cast("Q")
-            launch = functools.partial(launcher.launch, blocks, packed, pointers)
-            self._queue(launch, *(words[i] for i in pointers))
+            notes.launches.append((Launch(launcher, blocks, packed, pointers), [words[i] for i in pointers]))
+        launcher.count(1)
+        launcher.queue(launcher.row(blocks, packed))
 
     def run(self, plan: Plan, packed: bytes, elements: int) -> None:
         large = elements >= SPECIALISED_ELEMENTS
@@ -178,7 +188,21 @@ class Card(Machine):
 
     def stock_products(self, a: Array, bt: Array, format: str, biased: bool, out: Array) -> list[Stock]:
         kernels = self._cublas.kernels(a, bt, format, biased, out)
-        return [functools.partial(self._queue, kernel) for kernel in kernels]
+        return [functools.partial(self._stock, kernel) for kernel in kernels]
+
+    def fastest_first(self, kernels: Sequence[Stock], *addresses: int) -> Sequence[Stock]:
+        def took_s(kernel: Stock) -> float:
+            try:
+                kernel(*addresses)  # This run loads its code.
+            except WitnessError:
+                return math.inf
+            self._device.synchronize()
+            started_s = time.perf_counter()
+            kernel(*addresses)
+            self._device.synchronize()
+            return time.perf_counter() - started_s
+
+        return sorted(kernels, key=took_s) if len(kernels) > 1 else kernels
 
     def fused_attention(self, kernel: str, attention: Attention, **tensors: Tensor) -> bool:
         (batch, heads, queries, width), (keys, value_width) = attention.q.shape, attention.v.shape[2:]

@@ -25,7 +25,7 @@ CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES = 6
 
 _TYPES = {torch.bfloat16: abi.CUDA_R_16BF, torch.float16: abi.CUDA_R_16F, torch.float32: abi.CUDA_R_32F}
 _DECLINES = (abi.CUBLAS_STATUS_NOT_SUPPORTED, abi.CUBLAS_STATUS_ARCH_MISMATCH, CUBLAS_STATUS_INVALID_VALUE)
-_MOST_KERNELS = 8
+_MOST_KERNELS = 16
 _WORKSPACE_BYTES = 32 << 20
 _ONE, _ZERO = c_float(1), c_float(0)
 
@@ -47,24 +47,24 @@ class Cublas:
 
     def kernels(self, a: Array, bt: Array, format: str, biased: bool, out: Array) -> list[Stock]:
         """Those that claim not to split K; none if the library declines the product."""
-        results, count = (abi.cublasLtMatmulHeuristicResult_t * _MOST_KERNELS)(), c_int()
         try:
             operation, layouts = self._operation(a, bt, format, biased), [*map(self._layout, (bt, a, out))]
-            self._prefer()
-            arguments = (
-                self._handle,
-                operation,
-                *layouts,
-                layouts[2],
-                self._preference,
-                len(results),
-                results,
-            )
-            self._call("cublasLtMatmulAlgoGetHeuristic", *arguments, byref(count))
+            # Some split K whatever is asked. With no workspace, others come up in their place.
+            found = [
+                each for room in (_WORKSPACE_BYTES, 0) for each in self._offered(operation, layouts, room)
+            ]
         except _Declined:
             return []
-        found = [result.algo for result in results[: count.value] if result.state == 0]
-        return [functools.partial(self._run, operation, layouts, algorithm) for algorithm in found]
+        different = {bytes(algorithm): algorithm for algorithm in found}.values()
+        return [functools.partial(self._run, operation, layouts, algorithm) for algorithm in different]
+
+    def _offered(self, operation: c_void_p, layouts: Any, workspace_bytes: int) -> list[Any]:
+        results, count = (abi.cublasLtMatmulHeuristicResult_t * _MOST_KERNELS)(), c_int()
+        self._prefer(workspace_bytes)
+        arguments = self._handle, operation, *layouts, layouts[2], self._preference, len(results), results
+        with contextlib.suppress(_Declined):
+            self._call("cublasLtMatmulAlgoGetHeuristic", *arguments, byref(count))
+        return [result.algo for result in results[: count.value] if result.state == 0]
 
     def _run(
         self, operation: c_void_p, layouts: Any, algorithm: Any, a: int, bt: int, bias: int, out: int
@@ -104,9 +104,9 @@ class Cublas:
             )
         return layout
 
-    def _prefer(self) -> None:
+    def _prefer(self, workspace_bytes: int) -> None:
         prefer = functools.partial(self._set, "cublasLtMatmulPreference", self._preference)
-        prefer(abi.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64(_WORKSPACE_BYTES))
+        prefer(abi.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64(workspace_bytes))
         prefer(abi.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, c_uint32(abi.CUBLASLT_REDUCTION_SCHEME_NONE))
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, c_uint32(16))
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, c_uint32(16))

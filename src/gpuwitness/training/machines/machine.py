@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuwitness.training import internals
-from gpuwitness.training.machines.plans import Plan, Shape, contiguous
+from gpuwitness.training.machines.plans import Plan, Shape, contiguous, reach
 
 CHAIN = struct.Struct("<3Q10q")
 """`Chain` in kernels/training/chain.h."""
@@ -63,18 +63,6 @@ class Attention(NamedTuple):
         return 1 / self.keep if self.keep else 0.0
 
 
-class Loan:
-    """Hands its block back with its last tensor. Work is queued in order, so that is safe at once."""
-
-    __slots__ = ("block", "idle")
-
-    def __init__(self, block: Any, idle: list[Any]) -> None:
-        self.block, self.idle = block, idle
-
-    def __del__(self) -> None:
-        self.idle.append(self.block)
-
-
 class Machine(abc.ABC):
     name: str
     width: int
@@ -93,13 +81,12 @@ class Machine(abc.ABC):
         if strides is None:
             strides, elements = contiguous(tuple(shape)), math.prod(shape)
         else:
-            elements = all(shape) and 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+            elements = reach(shape, strides)
         size = elements * dtype.itemsize
         # Eight sizes of block to each power of two, so that shapes which vary still find one.
         grain = 1 << max(9, size.bit_length() - 4)
         room = max(grain, -(-size // grain) * grain)
-        block = self.borrow(room)
-        return internals.tensor_at(Loan(block, self.idle[room]), block[0], size, dtype, shape, strides)
+        return internals.tensor_in(self.borrow(room), self.idle[room], dtype, shape, strides)
 
     def borrow(self, room: int) -> tuple[int, Any]:
         idle = self.idle[room]
@@ -137,6 +124,9 @@ class Machine(abc.ABC):
     def stock_products(self, a: Array, bt: Array, format: str, biased: bool, out: Array) -> list[Stock]:
         """A library's kernels for a product so laid out, likely fastest first, in an unknown order."""
         return []
+
+    def fastest_first(self, kernels: Sequence[Stock], *addresses: int) -> Sequence[Stock]:
+        return kernels
 
     def fused_attention(self, kernel: str, attention: Attention, **tensors: Tensor) -> bool:
         """Runs a kernel of kernels/training/attention.cu, if the machine has one that suits."""

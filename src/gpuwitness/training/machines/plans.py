@@ -62,6 +62,11 @@ def contiguous(shape: Shape) -> Shape:
     return tuple(math.prod(max(size, 1) for size in shape[d + 1 :]) for d in range(len(shape)))
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return all(shape) and 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+
+
 def _merged(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[Sequence[int]]]:
     """The fewest dimensions that walk the same elements, in the order that the first output lies in."""
     sizes: list[int] = []

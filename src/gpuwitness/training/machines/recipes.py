@@ -6,7 +6,9 @@ in a borrowed block, and later calls only fill in the addresses.
 """
 
 import collections
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,15 +16,15 @@ import torch
 from torch import Tensor
 
 from gpuwitness.training import internals
-from gpuwitness.training.machines.machine import Loan, Machine
-
-Launch = Callable[..., None]
-"""Takes addresses, of which 0 stands for nothing."""
+from gpuwitness.training.machines.launcher import Launch, Place, Table
+from gpuwitness.training.machines.machine import Machine, Stock
+from gpuwitness.training.machines.plans import reach
 
 # A step of GPT-2 has some 70. A scalar that changes, such as a learning rate, makes new ones each step.
 _MOST_SIGNATURES = 1 << 13
 # The first call may have to confirm a library's kernel, and many signatures never come again.
 _NOTED_CALLS = (2, 3, 100)
+_TENSORS = {Tensor, torch.nn.Parameter}
 _BY_VALUE = {type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
@@ -34,7 +36,8 @@ class Notes:
     """What a machine did for one operator."""
 
     def __init__(self) -> None:
-        self.launches: list[tuple[Launch, tuple[int, ...]]] = []
+        self.launches: list[tuple[Launch | Stock, Sequence[int]]] = []
+        """Each with its addresses, of which 0 stands for nothing."""
         self.rooms: dict[int, int] = {}
         """The size of each block that it borrowed, by address."""
 
@@ -43,16 +46,16 @@ def _sign(values: Any, signature: list[Any], tensors: list[Tensor]) -> None:
     """Python holds 1 equal to True and 0.0 to -0.0, and an operator does not."""
     for x in values:
         kind = type(x)
-        if kind in _BY_VALUE:
+        if kind in _TENSORS and not x.is_cpu:
+            signature += x.dtype, x.shape, x.stride(), x.storage_offset()
+            tensors.append(x)
+        elif kind in _BY_VALUE:
             signature += kind, x
         elif kind is float:
             signature += kind, x.hex()
         elif kind is list:
             signature += kind, len(x)
             _sign(x, signature, tensors)
-        elif isinstance(x, Tensor) and not x.is_cpu:
-            signature += x.dtype, x.shape, x.stride(), x.storage_offset()
-            tensors.append(x)
         else:
             raise _Unrepeatable
 
@@ -64,6 +67,19 @@ class _Made(NamedTuple):
     layout: tuple[Any, ...]
 
 
+def _stages(launches: Sequence[tuple[Any, Sequence[Place]]]) -> list[Callable[[Sequence[int]], None]]:
+    """Our own kernels go to the driver in tables, between the library's."""
+
+    def stock(kernel: Stock, places: Sequence[Place], starts: Sequence[int]) -> None:
+        kernel(*[starts[number] + offset for number, offset in places])
+
+    stages: list[Callable[[Sequence[int]], None]] = []
+    for ours, group in itertools.groupby(launches, lambda each: type(each[0]) is Launch):
+        run = [*group]
+        stages += [Table(run)] if ours else [functools.partial(stock, *each) for each in run]
+    return stages
+
+
 class _Recipe:
     """Memory is numbered: the arguments' storages, then the borrowed blocks, then nothing."""
 
@@ -72,7 +88,7 @@ class _Recipe:
         spans = [*((each.data_ptr(), each.nbytes()) for each in storages), *notes.rooms.items(), (0, 1)]
         starts = {start: number for number, (start, size) in reversed([*enumerate(spans)]) if size}
 
-        def place(address: int) -> tuple[int, int]:
+        def place(address: int) -> Place:
             for number in [starts[address]] if address in starts else range(len(spans)):
                 if 0 <= (offset := address - spans[number][0]) < spans[number][1]:
                     return number, offset
@@ -84,32 +100,37 @@ class _Recipe:
             if not isinstance(x, Tensor) or x.untyped_storage().data_ptr() not in unclaimed:
                 raise _Unrepeatable
             storage = x.untyped_storage()
-            layout = storage.nbytes(), x.dtype, tuple(x.shape), x.stride(), x.storage_offset()
-            return _Made(unclaimed.pop(storage.data_ptr()), layout)
+            if storage.nbytes() != x.itemsize * reach(x.shape, x.stride()):
+                raise _Unrepeatable
+            return _Made(unclaimed.pop(storage.data_ptr()), (x.dtype, tuple(x.shape), x.stride()))
 
         given = {id(x): number for number, x in reversed([*enumerate(tensors)])}
         unclaimed = {address: number for number, address in enumerate(notes.rooms)}
-        self._launches = [(launch, [*map(place, addresses)]) for launch, addresses in notes.launches]
+        self._stages = _stages([(each, [*map(place, addresses)]) for each, addresses in notes.launches])
         self._nest = type(result) if isinstance(result, list | tuple) else None
         self._results = [*map(source, result if self._nest else [result])]
-        self._rooms, self._scratch, self._work = [*notes.rooms.values()], [*unclaimed.values()], work
+        self._rooms, self._scratch = [*notes.rooms.values()], [*unclaimed.values()]
+        self._work = [*work.items()]
+        self.settings = work and internals.product_settings()
 
     def follow(self, machine: Machine, tensors: list[Tensor], starts: list[int]) -> Any:
-        blocks = [*map(machine.borrow, self._rooms)]
-        starts += [block[0] for block in blocks]
+        idle, rooms, blocks = machine.idle, self._rooms, []
+        for room in rooms:
+            block = idle[room].pop() if idle[room] else machine.allocate(room)
+            blocks.append(block)
+            starts.append(block[0])
         starts.append(0)
-        for launch, places in self._launches:
-            launch(*[starts[number] + offset for number, offset in places])
+        for stage in self._stages:
+            stage(starts)
         for number in self._scratch:
-            machine.idle[self._rooms[number]].append(blocks[number])
-        if self._work:
-            machine.multiply_adds.update(self._work)
+            idle[rooms[number]].append(blocks[number])
+        for kind, count in self._work:
+            machine.multiply_adds[kind] += count
         results: list[Tensor | None] = []
         for each in self._results:
             if type(each) is _Made:
-                block = blocks[each.block]
-                loan = Loan(block, machine.idle[self._rooms[each.block]])
-                results.append(internals.tensor_at(loan, block[0], *each.layout))
+                number, layout = each
+                results.append(internals.tensor_in(blocks[number], idle[rooms[number]], *layout))
             else:
                 results.append(tensors[each] if isinstance(each, int) else None)
         return self._nest(results) if self._nest else results[0]
@@ -124,7 +145,7 @@ class Recipes:
         """The machine adds to these, or drops them if it does what cannot be repeated."""
 
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        signature: list[Any] = [name, *internals.numeric_settings(), *kwargs]
+        signature: list[Any] = [name, torch.get_default_dtype(), *kwargs]
         tensors: list[Tensor] = []
         try:
             _sign((*args, *kwargs.values()), signature, tensors)
@@ -137,7 +158,9 @@ class Recipes:
                 signature.append(tuple(map(last.get, marks)))
         key = tuple(signature)
         if recipe := self._known.get(key):
-            return recipe.follow(self._machine, tensors, starts)
+            if not recipe.settings or recipe.settings == internals.product_settings():
+                return recipe.follow(self._machine, tensors, starts)
+            del self._known[key], self._calls[key]
         if len(self._calls) >= _MOST_SIGNATURES:
             self._calls.clear()
             self._known.clear()

@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpuwitness.training import internals
 from gpuwitness.training.machines.launch import (
+    Here,
     apply,
     dense,
     empty,
@@ -122,12 +124,34 @@ def _scatter(
     return _put(_start(x, out), _gathered(x, dim, index), values, reduce == "add")
 
 
+def _mark(index: Tensor) -> object:
+    return (
+        id(Here.device),
+        internals.version(index),
+        index.dtype,
+        index.data_ptr(),
+        index.shape,
+        index.stride(),
+    )
+
+
+@operator("embedding", kind="exact")
+def _embedding(table: Tensor, index: Tensor, *_: Any) -> Tensor:
+    """Keeps its copy of the indices, since reading them again would wait for the whole backward pass."""
+    on_host = to_host(index)
+    if table.requires_grad and not index.is_cpu:
+        vars(index.untyped_storage())["looked_up"] = _mark(index), on_host
+    return _take(table, *_selected(table.shape, 0, on_host)).view(*index.shape, table.shape[1])
+
+
 @operator("embedding_dense_backward")
 def _embedding_backward(slope: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool) -> Tensor:
     if by_frequency:
         raise Unsupported("an embedding with scale_grad_by_freq")
     out = full([count, slope.shape[-1]], 0, slope.dtype)
-    return _put(out, to_host(index).long(), slope, True, slope.shape[-1:], padding)
+    mark, on_host = vars(index.untyped_storage()).pop("looked_up", (None, None))
+    on_host = on_host if mark == _mark(index) else to_host(index)
+    return _put(out, on_host.long(), slope, True, slope.shape[-1:], padding)
 
 
 operators({"scatter_add": functools.partial(_scatter, reduce="add")})
@@ -136,9 +160,6 @@ operators(
         "index.Tensor": lambda x, indices: _take(x, *_indexed(x, indices)),
         "index_select": lambda x, dim, index: _take(x, *_selected(x.shape, dim, index)),
         "gather": lambda x, dim, index, sparse_grad=False: _take(x, _gathered(x, dim, index)),
-        "embedding": lambda table, index, *_: _take(table, *_selected(table.shape, 0, index)).view(
-            *index.shape, table.shape[1]
-        ),
     },
     kind="exact",
 )

@@ -115,13 +115,18 @@ def _confirmed(a: View, bt: View, format: str, biased: bool, like: View) -> Stoc
         _require_profile(x, y, format, bias, right)
         return x, y, bias, right
 
+    def agrees(kernel: Stock) -> bool:
+        return all(_same(_tried(kernel, x, y, bias, like), right) for x, y, bias, right in trials)
+
     trials = [trial(1, 2.0**-14)]
-    if kernels := Here.machine.stock_products(a, bt, format, biased, like):
-        trials.append(trial(0, 1.0))
-    for kernel in kernels:
-        if all(_same(_tried(kernel, x, y, bias, like), right) for x, y, bias, right in trials):
-            return kernel
-    return None
+    if not (kernels := Here.machine.stock_products(a, bt, format, biased, like)):
+        return None
+    trials.append(trial(0, 1.0))
+    if agrees(kernels[0]):
+        return kernels[0]
+    # The library's order is a poor guide once its first choice is gone.
+    addresses = (0 if x is None else x.data_ptr() for x in (*trials[0][:3], like))
+    return next(filter(agrees, Here.machine.fastest_first(kernels[1:], *addresses)), None)
 
 
 def _tried(kernel: Stock, x: Tensor, y: Tensor, bias: Tensor | None, like: View) -> Tensor:

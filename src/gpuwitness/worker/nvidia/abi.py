@@ -112,6 +112,7 @@ DRIVER: Prototypes = {
     "cuMemAllocHost_v2": (_handle_out, c_size_t),
     "cuMemFreeHost": (c_void_p,),
     "cuMemcpyHtoD_v2": (_address, c_void_p, c_size_t),
+    "cuMemcpyHtoDAsync_v2": (_address, c_void_p, c_size_t, c_void_p),
     "cuMemcpyDtoH_v2": (c_void_p, _address, c_size_t),
     "cuDeviceCanAccessPeer": (_int_out, c_int, c_int),
     "cuCtxEnablePeerAccess": (_handle, c_uint),
