@@ -96,9 +96,18 @@ def test_the_demo_reaches_each_verdict_and_leaves_nothing(monkeypatch, tmp_path)
     monkeypatch.setenv("GPUWITNESS_HOME", str(tmp_path / "home"))
     ran = gpuwitness("demo")
     assert ran.code == 0
+    assert "computed again: pass" in ran.out
     assert "one bit changed: fail" in ran.out
+    assert "redone here to the byte: pass" in " ".join(ran.out.split())
     assert "the arithmetic is Ampere's" in ran.out
     assert not list(tmp_path.iterdir())
+
+
+def test_the_demo_says_so_and_passes_where_there_is_no_torch(monkeypatch):
+    monkeypatch.setattr(tour, "_CHEATS", {})
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    ran = gpuwitness("demo", "--json")
+    assert (ran.code, [finding["code"] for finding in ran.json["findings"]]) == (0, ["no-torch"])
 
 
 def test_the_version_is_the_installed_one(monkeypatch):

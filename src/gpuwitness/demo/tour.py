@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuwitness.api import check
+from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.home import temporary_home
 from gpuwitness.core.progress import Progress
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.report.demo import DemoResult, Step
+from gpuwitness.training.commands import replay
+from gpuwitness.training.receipt import read_receipt
 from gpuwitness.verify.steps import verify
 
 _CHEATS = {
@@ -18,21 +21,31 @@ _CHEATS = {
     "memory-held": ("A card on which another tenant holds 30 GB", Verdict.DEGRADED),
     "bad-memory": ("A card with one bad bit of memory", Verdict.FAIL),
 }
+_SAMPLES = Path(__file__).with_name("samples")
+_TASK, _STEPS = "Checking records and simulated hosts", 4 + len(_CHEATS)
 
 
 def demo(progress: Progress) -> DemoResult:
     steps: list[Step] = []
-    progress("Checking simulated hosts", 0, 3 + len(_CHEATS))
+    findings: list[Finding] = []
+    progress(_TASK, 0, _STEPS)
     with temporary_home() as folder:
-        for step in _steps(folder):
-            steps.append(step)
-            progress("Checking simulated hosts", len(steps), 3 + len(_CHEATS))
-    findings = tuple(
+        try:
+            for step in _steps(folder):
+                steps.append(step)
+                progress(_TASK, len(steps), _STEPS)
+        except WitnessError as error:
+            if error.code not in ("no-torch", "other-version"):
+                raise
+            findings.append(Finding(error.code, f"A training receipt was not replayed. {error.message}"))
+    findings += (
         Finding("demo-went-wrong", f"{step.title}: the verdict should be {step.expected}.", Verdict.ERROR)
         for step in steps
         if step.result.verdict is not step.expected
     )
-    return DemoResult(verdict=verdict_of(findings), simulated=True, findings=findings, steps=tuple(steps))
+    return DemoResult(
+        verdict=verdict_of(findings), simulated=True, findings=tuple(findings), steps=tuple(steps)
+    )
 
 
 def _steps(folder: Path) -> Iterator[Step]:
@@ -40,15 +53,21 @@ def _steps(folder: Path) -> Iterator[Step]:
         return f"gpuwitness check sim:{name}", check(f"sim:{name}", out=folder / f"{name}.gwr")
 
     def record(path: Path) -> tuple[str, Result]:
-        return f"gpuwitness verify {path.name} --allow-simulated", verify(path, allow_simulated=True)
+        return f"gpuwitness verify {path.name}", verify(path)
 
-    honest, changed = folder / "honest.gwr", folder / "changed.gwr"
-    yield Step("An honest H100", Verdict.PASS, *host("honest"))
-    yield Step("Its record, with every opened answer computed again", Verdict.PASS, *record(honest))
-    _change_one_bit(honest, changed)
+    real, changed, receipt = _SAMPLES / "check.gwr", folder / "changed.gwr", _SAMPLES / "receipt.gwr"
+    yield Step("A real card's record, with every opened answer computed again", Verdict.PASS, *record(real))
+    _change_one_bit(real, changed)
     yield Step("The same record with one bit changed", Verdict.FAIL, *record(changed))
+    yield Step("An honest H100", Verdict.PASS, *host("honest"))
     for name, (title, expected) in _CHEATS.items():
         yield Step(title, expected, *host(name))
+    yield Step(
+        f"Five steps of training on a real {read_receipt(receipt).setup.machine}, redone here to the byte",
+        Verdict.PASS,
+        "gpuwitness replay receipt.gwr --script train.py",
+        replay(receipt, script=_SAMPLES / "train.py"),
+    )
 
 
 def _change_one_bit(source: Path, copy: Path) -> None:

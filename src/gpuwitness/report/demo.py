@@ -25,11 +25,12 @@ class DemoResult(Result, frozen=True, kw_only=True):
 
 @details.register
 def _(result: DemoResult) -> Iterator[RenderableType]:
-    yield Text("Every host below is simulated, and each got the verdict shown just now.")
+    yield Text("Each verdict below was reached just now. A host named sim: is simulated.")
     for number, step in enumerate(result.steps, 1):
         yield Text.assemble((f"\n{number}. {step.title}: ", "bold"), badge(step.result.verdict))
         yield Text(f"   $ {step.command}", "dim")
         if number == 1:
+            yield from (Text(f"   {card.name}") for card in getattr(step.result, "cards", ()))
             yield from (Padding.indent(part, 3) for part in view(step.result) if isinstance(part, Table))
         for finding in step.result.findings[:1] if step.result.verdict is not Verdict.PASS else ():
             yield Padding.indent(Text(finding.message), 3)

@@ -203,7 +203,7 @@ def _profile_like(path: str) -> str:
 
 
 def _require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
+    if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
         raise WitnessError("no-torch", "Running a script needs torch: `pip install torch safetensors`.")
 
 

@@ -1,0 +1,51 @@
+"""The evidence that real cards gave, held to this CPU."""
+
+from pathlib import Path
+
+import pytest
+
+import gpuwitness
+from gpuwitness.training.receipt import read_receipt
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+RECORDS = sorted((EXAMPLES / "records").glob("*.gwr"))
+RECEIPTS = sorted((EXAMPLES / "receipts").glob("h*/*.gwr"))
+STEPS = {"gpt": 300, "llama": 10, "resnet": 10, "large": 3}
+# By a record's name, less its card: the verdict, and a finding that it must have.
+DUE = {
+    "check": ("pass", "intact"),
+    "probe": ("pass", "intact"),
+    "soak": ("pass", "intact"),
+    "null-space": ("fail", "large-residual"),
+    "bad-attention": ("fail", "large-residual"),
+    "bad-atomics": ("fail", "large-residual"),
+}
+
+
+def named(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+@pytest.mark.parametrize("path", RECORDS, ids=named)
+def test_a_real_cards_record_gets_its_verdict(path):
+    verdict, code = DUE[path.stem.rpartition("-")[0]]
+    result = gpuwitness.verify(path)
+    assert (result.verdict, result.simulated) == (verdict, False)
+    assert {code, "intact"} <= {finding.code for finding in result.findings}
+
+
+@pytest.mark.parametrize("path", RECEIPTS, ids=named)
+def test_a_real_card_trained_as_predicted_at_every_step(path):
+    said, did = map(read_receipt, (EXAMPLES / "receipts" / "predicted" / path.name, path))
+    assert (said.setup.machine, did.setup.against) == ("CPU", said.root)
+    assert path.parent.name.upper() in did.setup.machine
+    assert said.steps == did.steps
+    assert len(did.steps) == STEPS[path.stem]
+    assert path.stat().st_size < 300_000
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama", "resnet"])
+def test_this_cpu_redoes_a_real_cards_first_steps(name):
+    path = next(path for path in RECEIPTS if path.stem == name)
+    result = gpuwitness.replay(path, script=EXAMPLES / "training" / f"{name}.py", steps=2)
+    assert (result.verdict, result.agreed_steps) == ("pass", 2)
