@@ -92,7 +92,9 @@ def table(setting):
 
 def bare(setting):
     """The table's calls in a plain loop, with no session, record or witness around them."""
-    with open_record(setting.out / "table.gwr") as record:
+    with open_record(
+        next(filter(Path.exists, (setting.out / "table.gwr", setting.out / "rebuilt.gwr")))
+    ) as record:
         traces = traces_by_card(record)[0]
     machine, ratios = CudaMachine(driver.devices()[0]), {}
     for trace in traces:
@@ -159,9 +161,10 @@ def flips(setting):
     faulty, trials = Bench(machine), []
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     with ProcessPoolExecutor(mp_context=PROCESSES) as pool:
-        for _ in range(setting.flips):
+        for flip in range(setting.flips):
             machine.runs = 0
-            bands = faulty.acquire(**order(output), room=4)[1]
+            # Setting up takes longer than a trial, and frees what the sketches took.
+            bands = faulty._keep() if flip % 50 else faulty.acquire(**order(output), room=4)[1]
             sketch = faulty.sketch(freivalds.probe_seed(workload, bands).hex())[1]
             opening = Opening(secrets.token_hex(32), setting.size.draws)
             tiles = faulty.open(exact.picked(workload, bands, opening))[1]

@@ -36,13 +36,8 @@ class Bench:
         job.set_up(**shape)
         self._first = job.matrix(job.out.rows, job.out.columns)
         self._tally = own(machine.alloc(layout.TALLY.size + room * layout.DIFFERENCE.size))
-        self._tally.zero()
-        job.out.buffer.zero()
-        job.run()
-        job.collect()
-        machine.copy(job.out.buffer, self._first.buffer)
         self._digests = own(machine.digests(self._first))
-        return {"one_chain": job.one_chain}, self._digests.bands()
+        return {"one_chain": job.one_chain}, self._keep()
 
     def sketch(self, seed: str) -> Answer:
         """Must come before any further run, which would overwrite what the guards read."""
@@ -98,6 +93,15 @@ class Bench:
     def release(self) -> Answer:
         self._owned.close()
         return {}, b""
+
+    def _keep(self) -> bytes:
+        job = self._job
+        self._tally.zero()
+        job.out.buffer.zero()
+        job.run()
+        job.collect()
+        self._machine.copy(job.out.buffer, self._first.buffer)
+        return self._digests.bands()
 
     def _time(self, calls: int) -> float:
         run, started_s = self._job.run, self._machine.finish()
