@@ -1,6 +1,6 @@
 """`check` on a real card: its figures beside the card's bare rates, the cheats, and ten runs in a row.
 
-    python benchmarks/check.py --out FOLDER [figures] [ten] [quick] [cheats]
+    python benchmarks/check.py --out FOLDER [figures] [ten] [quick] [cheats] [halves]
 
 Each check runs in a fresh process that cannot see the GPU, and the honest ones through the command line.
 """
@@ -174,16 +174,17 @@ def quick(out: Path) -> Runs:
 
 
 def cheats(out: Path) -> Runs:
-    model = catalog.identify(*apart(name_and_memory))
-    for cheat, expect, verdict in (
-        ("as_a100", "1xA100", "fail"),
-        ("one_as_two", f"2x{model.family if model else 'H100'}", "degraded"),
-        ("skips_tiles", None, "fail"),
-    ):
-        yield cheat, verdict, apart(cheated_check, out / f"{cheat}.gwr", expect, cheat)
+    for cheat, expect in (("as_a100", "1xA100"), ("skips_tiles", None)):
+        yield cheat, "fail", apart(cheated_check, out / f"{cheat}.gwr", expect, cheat)
     for tenant in (computing, holding):
         with beside(tenant):
             yield tenant.__name__, "degraded", typed_check(out / f"{tenant.__name__}.gwr")
+
+
+def halves(out: Path) -> Runs:
+    model = catalog.identify(*apart(name_and_memory))
+    expect = f"2x{model.family if model else 'H100'}"
+    yield "one_as_two", "degraded", apart(cheated_check, out / "one_as_two.gwr", expect, "one_as_two")
 
 
 def name_and_memory() -> tuple[str, int]:
@@ -198,7 +199,7 @@ def ten(out: Path) -> Runs:
 
 
 def main() -> bool:
-    parts = {part.__name__: part for part in (figures, ten, quick, cheats)}
+    parts = {part.__name__: part for part in (figures, ten, quick, cheats, halves)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("parts", nargs="*", default=list(parts))
