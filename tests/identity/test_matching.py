@@ -9,7 +9,7 @@ from scipy import stats
 from gpuwitness.identity import matching, population, statistics
 from gpuwitness.identity.evaluate import evaluate
 from gpuwitness.identity.population import label, modelled_reading
-from gpuwitness.identity.reading import Reading
+from gpuwitness.identity.reading import Reading, split
 from gpuwitness.identity.sightings import Candidate, Known, sight
 
 NOISE = np.random.default_rng(1)
@@ -42,7 +42,8 @@ def test_an_unknown_model_sets_its_own_scale_only_from_enough_different_dies():
         return matching.find_dies({key: of(die, model="Z") for key, die in enumerate(dies)}).groups
 
     assert groups(0, 1, 2, 3, 1) == ((0,), (1, 4), (2,), (3,))
-    assert groups(0, 1, 2, 0, 1, 2) == groups(*[0] * 8) == groups(0, 1, 2, *[3] * 30) == ()
+    assert groups(0, 1, 2, 0, 1, 2) == groups(*[0] * 8) == ()
+    assert len(groups(0, 1, 2, *[3] * 30)) == 4
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_a_doubtful_match_is_not_forced():
 
     assert reason(of(1).traits(), of(2).traits()) is None
     assert "both 0 and 1" in reason(of(1).traits(), of(1).traits()).replace("1 and 0", "0 and 1")
-    assert "too like" in reason(0.67 * of(1).traits() + 0.33 * of(2).traits())
+    assert "too like" in reason(0.83 * of(1).traits() + 0.17 * of(2).traits())
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +99,29 @@ def test_six_real_h100s_are_told_apart(outside):
     assert (result.cards, result.readings, result.false_matches) == (6, 18, 0)
     assert result.accuracy == result.new_card_rate == result.auc == 1
     assert result.verdict == "inconclusive"
+
+
+def test_the_noise_and_the_thresholds_are_those_of_the_six_h100s(outside):
+    traits, cards = np.stack([each.reading.traits() for each in outside]), np.array([e.card for e in outside])
+    one, two = (cards[:, None] == cards) & ~np.eye(len(cards), dtype=bool), cards[:, None] != cards
+    for part, noise in zip(split(traits), matching.NOISE, strict=True):
+        assert np.median(((part[:, None] - part) ** 2).mean(2)[one]) ** 0.5 == pytest.approx(noise, rel=0.03)
+    fused = (matching.scale_of(list(traits)).scores(traits, traits)[:2].sum(0) + 1) / 3
+    assert fused[two].max() < 0.81 < matching.NEW < matching.SAME < 0.98 < fused[one].min()
+
+
+def test_the_shipped_cards_are_told_apart():
+    result = gpuwitness("cards", "evaluate", "--json").json
+    assert (result["simulated"], result["false_matches"]) == (False, 0)
+    assert min(result["accuracy"], result["auc"], result["new_card_rate"]) >= 0.995
+
+
+def test_cards_that_shaped_the_matcher_are_also_scored_apart():
+    shipped = [each for each in population.reference(False) if each.card == "312ce05e4d19"]
+    others = [label(of(card), f"{card:012x}") for card in range(5) for _ in range(2)]
+    (note,) = (each for each in evaluate(shipped + others).findings if each.code == "in-sample")
+    assert "1 of the cards" in note.message
+    assert "other 5 alone give an accuracy of 1.000" in note.message
 
 
 def test_evaluation_sees_wrong_labels():

@@ -1,4 +1,4 @@
-"""`cards evaluate`: the matcher on labelled readings. No card is scored at a scale that it helped to set."""
+"""`cards evaluate`: the matcher on labelled readings. Its thresholds are not fitted here."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +19,11 @@ from gpuwitness.identity.statistics import Array
 
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
+# The shipped cards whose readings were in hand when the scale and the floor plan's readout were designed.
+_SEEN_IN_DESIGN = {
+    *("312ce05e4d19", "637755a8610c", "9af60474b657"),
+    *("aec90d63d50c", "e761caa40707", "f127ca478b86"),
+}
 
 
 class Readout(msgspec.Struct, frozen=True):
@@ -100,10 +105,24 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
         findings.append(Finding("no-picture", "Nothing could be scored, so no picture was drawn."))
     result = _figures(scored) if scored else Evaluation(verdict=Verdict.PASS)
     findings[:0] = _judge(result, max((len(set(each.labels)) for each in scored), default=0), bool(distinct))
+    findings += _held_out(distinct)
     simulated = any(reading.simulated for reading in distinct.values())
     return msgspec.structs.replace(
         result, verdict=verdict_of(findings), findings=tuple(findings), simulated=simulated
     )
+
+
+def _held_out(readings: dict[tuple[str, str], Reading]) -> Iterator[Finding]:
+    if not (seen := _SEEN_IN_DESIGN & {card for card, _ in readings}):
+        return
+    rest = evaluate(population.label(each, card) for (card, _), each in readings.items() if card not in seen)
+    alone = (
+        f"The other {rest.cards} alone give an accuracy of {rest.accuracy:.3f}, an AUC of {rest.auc:.4f} "
+        f"and {rest.false_matches} false matches."
+        if rest.cards
+        else "Too few others are here to score apart."
+    )
+    yield Finding("in-sample", f"{len(seen)} of the cards shaped the matcher, and so flatter it. {alone}")
 
 
 def _score(readings: list[Reading], labels: Array) -> _Scored | None:

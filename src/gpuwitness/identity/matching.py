@@ -15,28 +15,28 @@ from gpuwitness.worker.die import PROBE
 K = TypeVar("K", bound=Hashable)
 _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 
-# Set from 18 readings of six H100s under another probe. At a scale from any five of them, one card's fused
-# scores were at least 0.97, and two cards' at most 0.81.
+# From 18 readings of six H100s that are not in the shipped population: the median distance between two
+# readings of one card, as a root mean square, in tickets, tickets and cycles.
+NOISE = (1.5, 1.4, 0.13)
+# Had those all had one floor plan, one card's scores would be at least 0.98, and two cards' at most 0.81.
+_SQUARES_TO_ZERO = 150
 SAME = 0.92
 NEW = 0.84
-# With three, one odd pair would set the scale.
 FEWEST_CARDS = 4
 SCALE_CARDS = 64
-# Not measured. Sharing by time slices takes about half, and a display should take a few hundredths.
+# A process that computes takes about half, and a display should take a few hundredths.
 MOST_PAUSED = 0.1
-# Floor plans come in families, so among few cards the median pair may be two of one family.
-_SPREAD_QUANTILE = 0.67
 _ROWS_AT_ONCE = 512
 
 
 class Scale(msgspec.Struct, frozen=True):
-    """How far apart two cards of a series are: a typical squared distance in each readout."""
+    """The squared distance that scores 0 in each readout, and how many cards are known to differ by it."""
 
     spreads: tuple[_Spread, _Spread, _Spread]
     cards: int
 
     def scores(self, these: Floats, those: Floats) -> Floats:
-        """By readout, this and that: 1 for equal traits, and 0 for two typical cards. Their mean is fused."""
+        """By readout, this and that: 1 for equal traits, and less as they part. Their mean is fused."""
         pairs = zip(split(these), split(those), self.spreads, strict=True)
         return np.stack([1 - _squared_distances(a, b) / spread for a, b, spread in pairs])
 
@@ -74,17 +74,16 @@ def _squared_distances(these: Floats, those: Floats) -> Floats:
 
 
 def scale_of(traits: Sequence[Floats]) -> Scale | None:
-    """None unless the traits are of enough different cards. A minority of repeats does no harm."""
+    """None unless the traits are of enough different cards to show that the probe can part this model.
+
+    It follows from the noise. Floor plans come in families, so the spread between cards would hide siblings.
+    """
     if len(traits) < FEWEST_CARDS:
         return None
     sample = np.stack(traits[:: -(-len(traits) // SCALE_CARDS)])
-    pairs = np.triu_indices(len(sample), 1)
-    spreads = [
-        float(np.quantile(_squared_distances(part, part)[pairs], _SPREAD_QUANTILE)) for part in split(sample)
-    ]
-    if min(spreads) < 1e-3:
-        return None
-    scale = Scale((spreads[0], spreads[1], spreads[2]), len(sample))
+    parts = zip(split(sample), NOISE, strict=True)
+    first, second, third = (_SQUARES_TO_ZERO * part.shape[1] * noise**2 for part, noise in parts)
+    scale = Scale((first, second, third), len(sample))
     cards = len(set(first_alike(sample, scale)))
     return Scale(scale.spreads, cards) if cards >= FEWEST_CARDS else None
 
@@ -98,10 +97,7 @@ def reference_traits(series: Series, simulated: bool) -> list[Floats]:
 
 
 def scale_for(readings: Sequence[Reading], enrolled: Sequence[Floats] = ()) -> Scale | None:
-    """For readings of one series. Hosts have a say only where the shipped cards are too few.
-
-    A host's wild readings, once enrolled, could stretch the scale until every honest card read as one.
-    """
+    """For readings of one series. Hosts' cards are counted only where the shipped ones are too few."""
     shipped = reference_traits(readings[0].series, readings[0].simulated)
     return (
         scale_of(shipped)
@@ -144,11 +140,8 @@ def obstacle(reading: Reading, scale: Scale | None) -> str | None:
     first, second = reading.halves()
     # Halves differ by twice the squared distance that two whole readings would. Only the races have halves.
     unsteadiness = (1 - scale.scores(first[None], second[None])[: len(READOUTS) - 1].mean()) / 2
-    if unsteadiness > 1 - SAME:
-        return (
-            "The two halves of its reading differ too much beside the differences between cards: "
-            "it is busy, or the cards that set the scale are really one."
-        )
+    if unsteadiness > 1 - NEW:
+        return "The two halves of its reading differ as two cards would. Read it again when it is idle."
     return None
 
 
@@ -171,9 +164,9 @@ class Dies(msgspec.Struct, Generic[K], frozen=True):
 def find_dies(readings: Mapping[K, Reading]) -> Dies[K]:
     """Says which of any number of readings, under keys of the caller's choice, are one die.
 
-    It needs no database: where the shipped population lacks a model, the readings set their own scale,
-    provided that they are of `FEWEST_CARDS` dies or more and most pairs differ. Readings of different models
-    are never grouped. A group is a suspicion, which checking its listings at the same moment settles.
+    It needs no database: where the shipped population lacks a model, the readings must themselves be of
+    `FEWEST_CARDS` dies or more. Readings of different models are never grouped.
+    A group is a suspicion, which checking its listings at the same moment settles.
     """
     untold = {key: reason for key, reading in readings.items() if (reason := flaw(reading))}
     groups: dict[K, list[K]] = defaultdict(list)

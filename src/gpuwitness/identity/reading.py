@@ -15,6 +15,7 @@ from gpuwitness.hosts.session import Refused, Session
 from gpuwitness.worker.die import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, PROBE
 
 Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
 _Sms = Annotated[int, msgspec.Meta(ge=1, le=limits.CARD_SMS)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -22,6 +23,8 @@ READOUTS = ("numbers_only", "per_sm", "floor_plan")
 # On six H100s, means of 8 blocks part cards as well as single blocks do, and means of 16 less well.
 _BLOCKS_A_TRAIT = 8
 _BLOCK_TRAITS = BLOCKS // _BLOCKS_A_TRAIT
+# Root mean square. Hopper has patterns of 98 and 16 cycles, and then none over 3.
+_PATTERN_CYCLES = 6
 
 
 class Series(NamedTuple):
@@ -65,9 +68,10 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     def halves(self) -> Floats:
         """The traits from the first and from the second half of the races: one readout after another."""
         means = np.frombuffer(self.body, "<u2").astype(np.float64) / FRACTION
-        by_block, by_sm, _, bins, _ = np.split(means, np.cumsum(_counts(self.sms)[:4]))
+        by_block, by_sm, _, bins, trips, _ = np.split(means, np.cumsum(_counts(self.sms)[:5]))
         # The slowest bin takes any interruption, and the fastest is dropped to balance it.
         cycles = bins.reshape(self.sms, LATENCY_BINS)[:, 1:-1].mean(1)
+        cycles = _less_allocation(cycles - cycles.mean(), trips.reshape(self.sms, KEPT_ADDRESSES))
         readouts = (
             by_block.reshape(2, -1, _BLOCKS_A_TRAIT).mean(2),
             by_sm.reshape(2, -1),
@@ -78,6 +82,17 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     def traits(self) -> Floats:
         traits: Floats = self.halves().mean(0)
         return traits
+
+
+def _less_allocation(cycles: Doubles, trips: Doubles) -> Doubles:
+    """An allocation leans to some L2 slices, and so favours the SMs near them.
+
+    The trips to single addresses show in which patterns SMs gain and lose together, and those are taken out.
+    """
+    trips = trips - trips.mean(1, keepdims=True)
+    patterns, sizes, _ = np.linalg.svd(trips - trips.mean(0), full_matrices=False)
+    strong = patterns[:, sizes > _PATTERN_CYCLES * trips.size**0.5]
+    return np.asarray(cycles - strong @ (strong.T @ cycles))
 
 
 def _counts(sms: int) -> list[int]:

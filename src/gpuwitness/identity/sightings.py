@@ -72,10 +72,10 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     same_as: int | None = None
     """An earlier card of this host that is the same die."""
     score: float | None = None
-    """Against the nearest card: 1 for equal readings, and 0 for two typical cards."""
+    """Against the nearest card: 1 for equal readings, and less as they part."""
     readouts: dict[str, float] | None = None
     population: int = 0
-    """The cards that set the scale."""
+    """The cards of its model that are known to differ."""
     false_match_bound: float | None = None
     """With 95% confidence, from the shipped population. None where that supports no bound."""
     searched_all: bool = True

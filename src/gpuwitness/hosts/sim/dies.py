@@ -15,7 +15,7 @@ def modelled_body(die: int, sms: int, noise: np.random.Generator) -> bytes:
     own = np.random.default_rng(die)
     by_block = np.linspace(100, BLOCKS - 100, BLOCKS) + np.repeat(own.normal(0, 10, BLOCKS // 8), 8)
     by_sm = own.normal(BLOCKS / 2, 18, sms)
-    cycles = own.normal(410, 3.4, (sms, 1)) + noise.normal(0, 0.3, (sms, 1))
+    cycles = own.normal(410, 3.4, (sms, 1)) + noise.normal(0, 0.09, (sms, 1))
     means = (
         by_block + noise.normal(0, 3, (2, BLOCKS)),
         by_sm + noise.normal(0, 1.6, (2, sms)),
