@@ -14,6 +14,7 @@ STEPS = {"gpt": 300, "llama": 10, "resnet": 10, "large": 3}
 # By a record's name, less its card: the verdict, and a finding that it must have.
 DUE = {
     "check": ("pass", "intact"),
+    "as-a100": ("fail", "wrong-arithmetic"),
     "probe": ("pass", "intact"),
     "soak": ("pass", "intact"),
     "null-space": ("fail", "large-residual"),

@@ -113,7 +113,9 @@ def test_the_noise_and_the_thresholds_are_those_of_the_six_h100s(outside):
 def test_the_shipped_cards_are_told_apart():
     result = gpuwitness("cards", "evaluate", "--json").json
     assert (result["simulated"], result["false_matches"]) == (False, 0)
-    assert min(result["accuracy"], result["auc"], result["new_card_rate"]) >= 0.995
+    assert result["auc"] == result["new_card_rate"] == 1
+    # One reading, the first of a card that had just woken, gets "cannot tell".
+    assert round((1 - result["accuracy"]) * result["readings"]) == 1
 
 
 def test_cards_that_shaped_the_matcher_are_also_scored_apart():

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
-from gpuwitness.identity.reading import Reading, split
+from gpuwitness.hosts.inventory import take_inventory
+from gpuwitness.hosts.session import connect
+from gpuwitness.hosts.sim import dies
+from gpuwitness.identity.reading import Reading, split, take_readings
 from gpuwitness.worker.die import BLOCKS, FRACTION, PROBE, Die
 from gpuwitness.worker.refusal import Refusal
 
@@ -39,3 +42,19 @@ def test_a_real_card_reads_alike_twice(real_device):
     assert max(first.paused, second.paused) < 0.1
     for a, b in zip(split(first.traits()), split(second.traits()), strict=True):
         assert np.corrcoef(a, b)[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(("shaky", "reads", "steady"), [(0, 1, True), (1, 2, True), (9, 3, False)])
+def test_a_reading_that_drifts_is_taken_again(monkeypatch, shaky, reads, steady):
+    bodies, honest = [], dies.modelled_body
+
+    def body(die, sms, noise):
+        words = np.frombuffer(honest(die, sms, noise), "<u2").copy()
+        words[2 * BLOCKS : 2 * BLOCKS + sms // 2] += 15 * FRACTION * (len(bodies) < shaky)
+        bodies.append(words.tobytes())
+        return bodies[-1]
+
+    monkeypatch.setattr(dies, "modelled_body", body)
+    with connect("sim:honest") as session:
+        reading = take_readings(session, take_inventory(session))[0]
+    assert (len(bodies), reading.body, reading.drift() < 4) == (reads, bodies[-1], steady)

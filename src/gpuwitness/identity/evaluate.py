@@ -19,10 +19,10 @@ from gpuwitness.identity.statistics import Array
 
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
-# The shipped cards whose readings were in hand when the scale and the floor plan's readout were designed.
+# The shipped cards whose readings were in hand when the scale, the readouts and the retries were designed.
 _SEEN_IN_DESIGN = {
-    *("312ce05e4d19", "637755a8610c", "9af60474b657"),
-    *("aec90d63d50c", "e761caa40707", "f127ca478b86"),
+    *("312ce05e4d19", "637755a8610c", "9af60474b657", "5a6ccbc3f0fd"),
+    *("aec90d63d50c", "e761caa40707", "f127ca478b86", "f320494ed2ad"),
 }
 
 

@@ -25,6 +25,8 @@ _BLOCKS_A_TRAIT = 8
 _BLOCK_TRAITS = BLOCKS // _BLOCKS_A_TRAIT
 # Root mean square. Hopper has patterns of 98 and 16 cycles, and then none over 3.
 _PATTERN_CYCLES = 6
+# A Hopper's usual drift is 2, and a reading takes a second.
+_STEADY_TICKETS, _TRIES = 3.5, 3
 
 
 class Series(NamedTuple):
@@ -79,6 +81,11 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
         )
         return np.hstack([each - each.mean(1, keepdims=True) for each in readouts]).astype(np.float32)
 
+    def drift(self) -> float:
+        """How far the SMs' tickets moved from one half to the other, as a root mean square."""
+        first, second = split(self.halves())[1]
+        return float(np.std(first - second))
+
     def traits(self) -> Floats:
         traits: Floats = self.halves().mean(0)
         return traits
@@ -126,9 +133,18 @@ def take_readings(
     }
     ready = session.ask("die.prepare", everyone, object, timeout_s=limits.ANSWER_S).replies
     return {
-        card: refusal if isinstance(refusal := ready[card], Refused) else _take(session, inventory, card)
+        card: refusal if isinstance(refusal := ready[card], Refused) else _steady(session, inventory, card)
         for card in everyone
     }
+
+
+def _steady(session: Session, inventory: Inventory, card: int) -> Reading | Refused:
+    """A card that has just woken may shift in mid-reading. A busy one would be no better next time."""
+    for _ in range(_TRIES):
+        reading = _take(session, inventory, card)
+        if isinstance(reading, Refused) or reading.paused or reading.drift() <= _STEADY_TICKETS:
+            break
+    return reading
 
 
 def _take(session: Session, inventory: Inventory, card: int) -> Reading | Refused:
