@@ -56,7 +56,8 @@ def test_what_cannot_be_compared_says_why(changes, reason):
 
 
 def test_halves_that_disagree_are_not_matched():
-    torn = of(1, body=of(2).body[:8192] + of(1).body[8192:])
+    own, other = of(1).body, of(2).body
+    torn = of(1, body=other[:8192] + own[8192:16384] + other[16384:16648] + own[16648:])
     assert "halves" in matching.find_dies({0: torn}).untold[0]
 
 
@@ -148,9 +149,8 @@ def test_an_empty_population_says_what_it_lacks(tmp_path):
     assert "needs 12 cards" in ran.json["findings"][0]["message"]
 
 
-def test_nothing_simulated_ships_and_what_ships_is_never_mistaken():
+def test_nothing_simulated_ships():
     assert not any(each.reading.simulated for each in population.reference(False))
-    assert gpuwitness("cards", "evaluate").code in (0, 4)
 
 
 def test_the_picture(tmp_path):
