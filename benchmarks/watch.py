@@ -3,7 +3,7 @@
     python benchmarks/watch.py --out FOLDER [kernels] [alarms] [spilled] [remote] [curves] [beside] [cost]
 
 Each part runs in its own process under a time limit, and adds to FOLDER/rows.jsonl; the plots are drawn from
-that. Rounds are shortened to 0.25 s (50 ms for memory) with no pause. The parts are in order of worth.
+that. Rounds are shortened to 0.1 s (50 ms for memory) with no pause. The parts are in order of worth.
 """
 
 import argparse
@@ -27,7 +27,7 @@ import gpuwitness
 from gpuwitness.worker.nvidia import driver, nvml
 
 PROCESSES = multiprocessing.get_context("spawn")
-PROBES = ("gemm", "argon2", "vdf", "memory")
+PROBES = ("memory", "gemm", "vdf", "argon2")
 MODELS = {"1B": (2048, 22), "3B": (3072, 28), "7B": (4096, 34)}  # Width and layers of a Llama.
 LIMITS_S = {
     "kernels": 120,
@@ -80,7 +80,7 @@ def watch(probe: str, rounds: int, out: Path, small: bool, on_round, case: str =
     usual = (
         {"memory": "2GiB" if small else "32GiB", "slowdown": 0.2, "pause": 0}
         if probe == "memory"
-        else {"round_time": 0.25}
+        else {"round_time": 0.25 if small else 0.1}
     )
     target = f"sim:{case}" if small else "local"
     return gpuwitness.watch(target, probe=probe, rounds=rounds, out=out, on_round=on_round, **usual | options)
