@@ -26,7 +26,13 @@ from gpuwitness.identity.reading import take_readings
 PADS_MIB = (0, 333, 1500)
 # What gets a new address at each call, and what is allocated first. The first is as published. The second
 # shows what the allocation alone does, within one process; the others average over L2 slices.
-VARIANTS = {"fixed": ("nothing", 0), "shifted": ("nothing", 37), "output": ("output", 0), "all": ("all", 0)}
+VARIANTS = {
+    "fixed": {"moving": "nothing"},
+    "shifted": {"moving": "nothing", "pad_mib": 37},
+    "output": {"moving": "output"},
+    "all": {"moving": "all"},
+    "stirred": {"moving": "output", "stirred": True},
+}
 HOLD = """
 class Hold:
     def __init__(self, device):
@@ -81,8 +87,8 @@ def visit(out, rehearse, run, pad_mib, passive):
 
 def take_passive(session, index, path, model):
     planes = {}
-    for name, (moving, pad_mib) in VARIANTS.items():
-        order = {"operator": "index_add", "deterministic": False, "moving": moving, "pad_mib": pad_mib}
+    for name, variant in VARIANTS.items():
+        order = {"operator": "index_add", "deterministic": False, **variant}
         if reply := ask(
             session, "leaks.measure", index, order | {"repeats": 2 if session.simulated else 400}
         ):

@@ -44,7 +44,7 @@ extern "C" __global__ void fuse(unsigned turns, float* out) {
 }
 """
 # Blocks in the ring, warps an SM and streamed reads. The first is the default.
-ARGON2_TUNINGS = [(6, 8, 0), (6, 8, 1), (4, 8, 0), (3, 8, 0), (2, 8, 0), (2, 8, 1)]
+ARGON2_TUNINGS = [(2, 8, 1), (2, 8, 0), (3, 8, 0), (4, 8, 0), (6, 8, 0), (6, 8, 1)]
 VDF_TUNINGS = [(8, 3)]  # Digits, and resident blocks.
 
 

@@ -9,9 +9,11 @@
 import argparse
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import secrets
+import statistics
 import sys
 import time
 from collections import Counter
@@ -90,6 +92,13 @@ def table(setting):
     return result.verdict == "pass" and bool(repaired), {"repairs": repaired, "result": result}
 
 
+def timed(job, calls):
+    started_s = job.machine.finish()
+    for _ in range(calls):
+        job.run()
+    return job.machine.finish() - started_s
+
+
 def bare(setting):
     """The table's calls in a plain loop, with no session, record or witness around them."""
     with open_record(
@@ -102,15 +111,12 @@ def bare(setting):
         with contextlib.ExitStack() as owned:
             job = JOBS[shape.pop("workload")](machine, owned, shape.pop("seed"), shape.pop("design"))
             job.set_up(**shape)
-            calls, took_s = 1, 0
-            while True:
-                started_s = machine.finish()
-                for _ in range(calls):
-                    job.run()
-                took_s = machine.finish() - started_s
-                if took_s >= 2 * setting.size.batch_s:
-                    break
-                calls *= 2
+            calls = 1
+            while (took_s := timed(job, calls)) < setting.size.batch_s / 4:
+                calls *= 4
+            # A card at its power limit slows as it goes, so these last as long as the table's batches.
+            calls = math.ceil(calls * setting.size.batch_s / took_s) or 1
+            took_s = statistics.median(timed(job, calls) for _ in range(setting.size.batches))
         rate = figures.rate(record, workload, calls, took_s)
         ratios[plan.name_of(workload)] = trace.figures.rate / rate
     # The software card shares its cores, so a rehearsal does not judge the ratios.

@@ -15,6 +15,10 @@ STEPS = {"gpt": 300, "llama": 10, "resnet": 10, "large": 3}
 DUE = {
     "check": ("pass", "intact"),
     "as-a100": ("fail", "wrong-arithmetic"),
+    "bench": ("pass", "repaired"),
+    "leaks": ("pass", "varies"),
+    "spilled": ("degraded", "alarm"),
+    "tenant-memory": ("degraded", "alarm"),
     "probe": ("pass", "intact"),
     "soak": ("pass", "intact"),
     "null-space": ("fail", "large-residual"),

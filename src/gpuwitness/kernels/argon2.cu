@@ -13,8 +13,9 @@ using namespace gw;
 #endif
 // The newest blocks of a hash stay in shared memory, and are written out only as they leave it, so that L2
 // holds the next newest. References lean to the new: the last k of 1,024 get 2 * sqrt(k / 1024) of them.
+// But a longer ring leaves room for fewer warps, and on an H200 two blocks were fastest.
 #ifndef RING
-#define RING 6
+#define RING 2
 #endif
 // Whether a block that is read back is marked to leave L2 first.
 #ifndef STREAMED

@@ -14,7 +14,7 @@ from .nvidia.driver import Device, Module, Stream
 from .sources import kernel_sources
 from .tree import HASH_BYTES, Tree
 
-# 32 hashes an SM keep the bus busy through a read's latency, and their rings just fit its shared memory.
+# 32 hashes an SM keep the bus busy through a read's latency.
 WARPS_AN_SM = 8
 _PATCH = 256  # Only the nodes over this many leaves are kept.
 _BLOCK_BYTES = 1024

@@ -146,9 +146,16 @@ class Leaks:
         return {"torch": str(self._torch.__version__)}, b""
 
     def measure(
-        self, operator: str, deterministic: bool, repeats: int, moving: str = "all", pad_mib: int = 0
+        self,
+        operator: str,
+        deterministic: bool,
+        repeats: int,
+        moving: str = "all",
+        pad_mib: int = 0,
+        stirred: bool = False,
     ) -> tuple[dict[str, Any], bytes]:
         """`moving` is what gets a new address at each call: `nothing`, the `output`, or `all` tensors.
+        If `stirred`, a kernel of another size goes before each call, so that its first block lands elsewhere.
 
         The body has two signed bytes for each output, against its value in float64: how much more often it
         was above than below, in 127ths; and then, as published, the sign of its summed error.
@@ -165,8 +172,10 @@ class Leaks:
         lean, error, varied = torch.zeros_like(exact), torch.zeros_like(exact), torch.zeros_like(exact).bool()
         with self._mode(deterministic):
             first = call(operators, *inputs).view(torch.int32)
-            for _ in range(repeats):
+            for turn in range(repeats):
                 copies = [each.clone() for each in inputs] if moving == "all" else inputs
+                if stirred:
+                    exact.new_ones(1024 * (1 + turn * 37 % 264))
                 output = call(operators, *copies)
                 varied |= output.view(torch.int32) != first
                 lean += (output - exact).sign()

@@ -22,7 +22,8 @@ from .machine import Digests, Engine, Link, Matrix
 
 _THREADS = 256
 _CHACHA_BYTES = 64
-_TRIAL_CALLS = 4
+# Timed over a few calls, a small product's engines came out in a different order each time.
+_TRIAL_S = 0.005
 
 
 class CudaMachine:
@@ -55,7 +56,7 @@ class CudaMachine:
                 run(algorithm)
                 return self._count_unchained(layout.INPUTS[format], design, a, b, c) == 0
 
-            candidates = product.ranked(a.buffer.address, b.buffer.address, c.buffer.address, _TRIAL_CALLS)
+            candidates = product.ranked(a.buffer.address, b.buffer.address, c.buffer.address, _TRIAL_S)
             if not candidates:
                 raise Refusal("no-engine", f"The host's cuBLASLt has no {format} product for this card.")
             chained = next(filter(is_one_chain, candidates), None)

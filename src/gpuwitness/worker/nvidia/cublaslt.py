@@ -82,7 +82,7 @@ class Product:
         _check(status, "cublasLtMatmulAlgoGetHeuristic")
         return [result.algo for result in results[: count.value] if result.state == 0]
 
-    def ranked(self, a_address: int, b_address: int, c_address: int, calls: int = 1) -> list[Algorithm]:
+    def ranked(self, a_address: int, b_address: int, c_address: int, trial_s: float = 0) -> list[Algorithm]:
         """The candidates that do start on these operands, fastest first. The caller tests how they add."""
         candidates = self.algorithms()
         if not candidates:
@@ -98,11 +98,14 @@ class Product:
                 refusal = error
                 continue
             self._device.synchronize()
-            started_s = time.perf_counter()
-            for _ in range(calls if len(candidates) > 1 else 0):
-                self.run(algorithm, a_address, b_address, c_address)
-            self._device.synchronize()
-            timed.append((time.perf_counter() - started_s, algorithm))
+            calls, took_s = 0, 0.0
+            while len(candidates) > 1 and took_s <= trial_s:
+                calls, started_s = 2 * calls or 1, time.perf_counter()
+                for _ in range(calls):
+                    self.run(algorithm, a_address, b_address, c_address)
+                self._device.synchronize()
+                took_s = time.perf_counter() - started_s
+            timed.append((took_s / max(calls, 1), algorithm))
         if refusal and not timed:
             raise refusal
         return [algorithm for _, algorithm in sorted(timed, key=lambda each: each[0])]
