@@ -145,9 +145,7 @@ def holding(ready: Event) -> None:
 
 
 @contextlib.contextmanager
-def beside(
-    tenant: Callable[[Event], None],
-) -> Iterator[None]:
+def beside(tenant: Callable[[Event], None]) -> Iterator[None]:
     ready = PROCESSES.Event()
     process = PROCESSES.Process(target=tenant, args=(ready,))
     process.start()
@@ -193,8 +191,7 @@ def name_and_memory() -> tuple[str, int]:
 
 
 def ten(out: Path) -> Runs:
-    """The run of `figures` counts as the first, if it came just before."""
-    for run in range(1 + (out / "honest.gwr").exists(), 11):
+    for run in range(1, 11):
         yield f"run {run}", "pass", typed_check(out / f"run-{run}.gwr")
 
 

@@ -26,7 +26,7 @@ from gpuwitness.worker.nvidia.libraries import PATH_VARIABLE
 EXAMPLES = Path(__file__).parents[1] / "examples" / "training"
 GPT = EXAMPLES / "gpt.py"
 ON_CPU = ("--device", "cpu", "--precision", "float32")
-SEEDS = range(1, 9)
+SEEDS = range(1, 6)
 STRETCH_STEPS = 50
 
 
@@ -83,6 +83,7 @@ def stretches(losses, others):
 def curve(arguments, out):
     others = [next(stock([*arguments, *ON_CPU, "--seed", str(seed)])) for seed in SEEDS]
     print(*stretches(ours(gpuwitness.predict, arguments, card="h100", out=out)[0], others), sep="\n")
+    print(f"The receipt has {out.stat().st_size} bytes.")
 
 
 def host(arguments, out):

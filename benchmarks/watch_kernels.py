@@ -85,7 +85,7 @@ def kernels(small: bool) -> Iterator[Row]:
     for ring, warps, streamed in ARGON2_TUNINGS[: 1 if small else None]:
         hasher.prepare(kib, batch, warps, RING=ring, STREAMED=streamed)
         value, root = hasher.commit(nonce, hashes.hashes)
-        numbers = sampling.picks(root, b"", 4, hashes.hashes)
+        numbers = sampling.picks(root, b"", 16, hashes.hashes)
         checked(hashes, root, hasher.open(numbers)[1], numbers)
         yield (
             "Argon2id, M hashes/s",

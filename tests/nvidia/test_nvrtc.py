@@ -53,6 +53,10 @@ def test_every_kernel_compiles_for_hopper_with_no_spills(build, file_name):
     assert build(file_name, 90, QUICKLY if file_name in UNOPTIMISED else NO_SPILLS).startswith(b"\x7fELF")
 
 
+def test_the_squarings_compile_for_hopper_as_they_ship(compiler):
+    assert compiler.compile("vdf.cu", SOURCES, 90).startswith(b"\x7fELF")
+
+
 def test_a_spill_would_be_caught(build):
     source = """extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile int* x) {
       int kept[48];
