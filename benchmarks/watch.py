@@ -94,8 +94,8 @@ def times(title: str, seen: list) -> Iterator[Row]:
 
 
 def outcome(name: str, result, quiet: int) -> Iterator[Row]:
-    card, verified = result.cards[0], gpuwitness.verify(result.record, allow_simulated=True)
-    print(name, verified.verdict, [finding.message for finding in result.findings], flush=True)
+    card = result.cards[0]
+    print(name, result.verdict, [finding.message for finding in result.findings], flush=True)
     yield (
         "Rounds from the change to the alarm (0: none; under 0: false)",
         "",
@@ -104,10 +104,10 @@ def outcome(name: str, result, quiet: int) -> Iterator[Row]:
     )
 
 
-def alarms(out: Path, small: bool) -> Iterator[Row]:
+def alarms(out: Path, small: bool, probes: list[str]) -> Iterator[Row]:
     quiet = 7 if small else 200
     with tenant("7B", small) as (running, _):
-        for probe in PROBES:
+        for probe in probes:
             seen = []
 
             def note(result, seen=seen) -> None:
@@ -194,11 +194,12 @@ def cost(out: Path, small: bool) -> Iterator[Row]:
     yield "Tokens lost to residency, %", "", "scaled to 120 s", 100 * lost_s / (12 * 60)
 
 
-def run_part(name: str, out: Path, small: bool) -> None:
+def run_part(name: str, out: Path, small: bool, probes: list[str]) -> None:
     os.setsid()  # So that its model and its worker can be ended with it.
-    rows = (
-        getattr(watch_kernels, name)(small) if name in ("kernels", "curves") else globals()[name](out, small)
-    )
+    if name in ("kernels", "curves"):
+        rows = getattr(watch_kernels, name)(small)
+    else:
+        rows = alarms(out, small, probes) if name == "alarms" else globals()[name](out, small)
     with (out / "rows.jsonl").open("a", buffering=1) as file:
         for row in rows:
             print(json.dumps(row), file=file)
@@ -229,6 +230,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=", ".join(LIMITS_S))
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--probe", action="append", choices=PROBES, help="for `alarms`; by default all")
     parser.add_argument("--rehearse", action="store_true", help="on simulated hosts and the software card")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -240,7 +242,8 @@ def main() -> None:
         os.environ.update(SoftCard().environment())
         print("SIMULATED: none of these figures says anything of a real card.", flush=True)
     for name in arguments.parts or LIMITS_S:
-        process = PROCESSES.Process(target=run_part, args=(name, arguments.out, arguments.rehearse))
+        settings = name, arguments.out, arguments.rehearse, arguments.probe or PROBES
+        process = PROCESSES.Process(target=run_part, args=settings)
         process.start()
         process.join(LIMITS_S[name])
         print(f"{name}: exit code {process.exitcode}", flush=True)
