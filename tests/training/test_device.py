@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nn import functional as f
 from torch.utils.checkpoint import checkpoint
 
+from gpuwitness.training import internals
 from gpuwitness.training.device import virtual_device
 from gpuwitness.training.machines.cpu import Cpu
 
@@ -167,3 +168,12 @@ def test_schedules_get_correctly_rounded_functions(cuda):
     assert (math.log(1000, 10), math.cos(0), math.pow(-2, 3), math.exp(1)) == (3, 1, -8, math.e)
     with pytest.raises(ValueError, match=r"domain|expected"):
         math.log(-1)
+
+
+@pytest.mark.parametrize(("switch", "value"), [("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_a_callers_tf32_switch_outlives_the_device(switch, value):
+    with internals.settings():
+        setattr(torch.backends.cuda.matmul, switch, value)
+        with virtual_device(Cpu("hopper")):
+            torch.set_float32_matmul_precision("highest")
+        assert getattr(torch.backends.cuda.matmul, switch) == value

@@ -23,7 +23,7 @@ from gpuwitness import WitnessError
 from gpuwitness.cli import app
 from gpuwitness.core.verdict import Finding
 from gpuwitness.evidence.journal import Journal
-from gpuwitness.training import digests, inputs, receipt
+from gpuwitness.training import digests, inputs, internals, receipt
 from gpuwitness.training.receipt import NAME_OF, RECEIPT, read_receipt
 
 # The environment stands for whatever goes wrong behind an honest script's back.
@@ -415,3 +415,12 @@ def test_locator_names_one_tensor_and_not_two(count, seed):
     assert digests.locate(digests.locator(before), digests.locator(after)) == one
     after[other] = random.bytes(32)
     assert digests.locate(digests.locator(before), digests.locator(after)) >= count
+
+
+def test_a_callers_precision_settings_do_not_reach_the_script():
+    with internals.settings():
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
+        torch.set_float32_matmul_precision("high")
+        torch.set_default_dtype(torch.float64)
+        assert gpuwitness.replay(SAMPLES / "resnet.gwr", script=EXAMPLES / "resnet.py").verdict == "pass"
+        assert torch.backends.cuda.matmul.allow_tf32

@@ -28,6 +28,13 @@ NAME = "witness"
 _C: Any = torch._C
 _aten = torch.ops.aten
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_PRECISIONS = [
+    ("generic", "all"),
+    ("cuda", "all"),
+    ("cuda", "matmul"),
+    ("cuda", "conv"),
+    ("mkldnn", "matmul"),
+]
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _SET = _aten.set_.source_Storage_storage_offset
 _DLPACK_TYPES = {
@@ -212,12 +219,23 @@ PER_WEIGHT_LOOPS = [
 CUDA_READY = (torch.cuda, "_initialized")
 
 
+def use_default_precisions() -> None:
+    """A script's bits may not follow from its caller, or from TORCH_ALLOW_TF32_CUBLAS_OVERRIDE."""
+    torch.set_default_dtype(torch.float32)
+    torch.set_float32_matmul_precision("highest")
+    for kind in _PRECISIONS:
+        _C._set_fp32_precision_setter(*kind, "tf32" if "conv" in kind else "none")
+
+
 @contextmanager
 def settings() -> Iterator[None]:
     """What the virtual device needs of torch's settings. Those that a script may change are put back."""
     lifted, dtype = _C._only_lift_cpu_tensors(), torch.get_default_dtype()
-    kinds = [("generic", "all"), ("cuda", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul")]
-    precisions = [(*kind, _C._get_fp32_precision_getter(*kind)) for kind in kinds]
+    precisions = [(*kind, _C._get_fp32_precision_getter(*kind)) for kind in _PRECISIONS]
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:  # It refuses to say once the newer switches alone have been set.
+        older = "highest"
     # Otherwise torch.tensor(..., device=) goes round the dispatcher.
     _C._set_only_lift_cpu_tensors(True)
     try:
@@ -226,7 +244,7 @@ def settings() -> Iterator[None]:
     finally:
         _C._set_only_lift_cpu_tensors(lifted)
         torch.set_default_dtype(dtype)
-        torch.set_float32_matmul_precision("highest")
+        torch.set_float32_matmul_precision(older)
         for precision in precisions:
             _C._set_fp32_precision_setter(*precision)
 

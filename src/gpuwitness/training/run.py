@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
-from gpuwitness.training import digests, receipt
+from gpuwitness.training import digests, internals, receipt
 from gpuwitness.training.device import virtual_device
 from gpuwitness.training.device.dispatch import Dispatcher, tensors_in
 from gpuwitness.training.inputs import Inputs
@@ -65,6 +65,7 @@ class Run:
             modules.register_module_parameter_registration_hook(self._state.note_module),
             register_optimizer_step_post_hook(self._step),
         ):
+            internals.use_default_precisions()
             if self._course:
                 self._course.attach(self._dispatcher, self._state)
             self._dispatcher.watcher = None if self._skipping else self._trace
