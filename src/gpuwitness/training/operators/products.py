@@ -1,4 +1,4 @@
-"""Matrix products. Each output is one chain along K from zero, plus the bias in float32, rounded once."""
+"""Matrix products. Each output is a chain along K, or a sum of them, plus the bias in float32, rounded once."""
 
 import math
 from typing import Any
@@ -16,6 +16,9 @@ from gpuwitness.training.operators.stock import pinned_product, stock_product
 from gpuwitness.training.operators.table import operators
 
 F32 = torch.float32
+# A product this deep, with so few outputs, would leave most of a card idle, and a tensor core cuts toward
+# zero at every block of its chain. So K is split. These numbers fix the bits, whatever the library would do.
+_DEEP, _FEW_OUTPUTS, _SLICE = 1 << 15, 1 << 21, 1 << 12
 
 
 def format_of(dtype: torch.dtype, setting: str = "matmul") -> str:
@@ -53,6 +56,11 @@ def product(
     dtype, format, machine = dtype or a.dtype, format_of(a.dtype, setting), Here.machine
     if bias is not None and (a.dim() > 2 or bias.shape != b.shape[-1:] or bias.dtype is not dtype):
         return apply("add", product(a, b, None, F32, setting), bias, k=[1], dtype=dtype)
+    if _is_split(a, b):
+        sums = _split_product(a.flatten(0, -2), b.flatten(0, -2), setting).view(*a.shape[:-1], -1)
+        return (
+            apply("copy", sums, dtype=dtype) if bias is None else apply("add", sums, bias, k=[1], dtype=dtype)
+        )
     left, right = _factors(a, b, format)
     out = empty([*a.shape[:-1], b.shape[-1]], dtype)
     work = math.prod(left.shape) * right.shape[1]
@@ -64,6 +72,25 @@ def product(
     )
     machine.multiply_adds["stock" if stock else "pinned"] += work
     return out if stock else pinned_product(left, right, format, bias, out)
+
+
+def _is_split(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.shape[-1] > _DEEP
+        and a.shape[-1] == b.shape[-2]
+        and a.shape[:-2] == b.shape[:-2] in ((), (1,))
+        and 0 < a.shape[-2] * b.shape[-1] <= _FEW_OUTPUTS
+    )
+
+
+def _split_product(a: Tensor, b: Tensor, setting: str) -> Tensor:
+    """The whole slices are one batch of products. What is left of K is added last."""
+    whole = len(b) - len(b) % _SLICE
+    slices = a[:, :whole].unflatten(1, (-1, _SLICE)).transpose(0, 1), b[:whole].unflatten(0, (-1, _SLICE))
+    sums = fold("sum", product(*slices, dtype=F32, setting=setting), 0)
+    if whole == len(b):
+        return sums
+    return apply("add", sums, product(a[:, whole:], b[whole:], dtype=F32, setting=setting), k=[1])
 
 
 def _add_product(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
