@@ -13,7 +13,6 @@ import math
 import multiprocessing
 import os
 import secrets
-import statistics
 import sys
 import time
 from collections import Counter
@@ -114,9 +113,9 @@ def bare(setting):
             calls = 1
             while (took_s := timed(job, calls)) < setting.size.batch_s / 4:
                 calls *= 4
-            # A card at its power limit slows as it goes, so these last as long as the table's batches.
-            calls = math.ceil(calls * setting.size.batch_s / took_s) or 1
-            took_s = statistics.median(timed(job, calls) for _ in range(setting.size.batches))
+            # One unbroken spell, as long as all of the table's batches.
+            calls = math.ceil(calls * setting.size.batches * setting.size.batch_s / took_s) or 1
+            took_s = timed(job, calls)
         rate = figures.rate(record, workload, calls, took_s)
         ratios[plan.name_of(workload)] = trace.figures.rate / rate
     # The software card shares its cores, so a rehearsal does not judge the ratios.

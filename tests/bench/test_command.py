@@ -115,9 +115,9 @@ def forged(record, change, twice=None):
         ("nothing", None, "pass"),
         *(
             (name, lambda _: ..., "inconclusive")
-            for name in ("output", "tiles/1", "freivalds/1", "summary/1")
+            for name in ("output", "tiles/1", "freivalds/1", "summary/2")
         ),
-        ("summary/1", lambda value: value | {"rate": 999}, "fail"),
+        ("summary/2", lambda value: value | {"rate": 999}, "fail"),
         ("freivalds/1", lambda value: {"product": value["product"] | {"floor": 1}}, "fail"),
         ("opening", lambda value: value | {"salt": "0" * 64}, "fail"),
         (

@@ -1,7 +1,7 @@
 """Reductions of what only the host saw: its times, its digests and its counts."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -32,13 +32,15 @@ def rate(log: Log, workload: Workload, calls: int, duration_s: float) -> float:
     return calls * workload.work * scale / plan.unit_of(workload)[1] / duration_s
 
 
-def summarise(log: Log, parents: Sequence[Entry], params: Any) -> Summary:
+def summarise(
+    average: Callable[[Sequence[float]], float], log: Log, parents: Sequence[Entry], params: Any
+) -> Summary:
     (entry,) = parents
     (output, bands), runs = output_under(log, entry, "runs"), entry.read(Runs)
     middle_s = statistics.median(runs.durations_s)
     stable = log.blob(entry.blobs[1]) == bands * len(runs.durations_s) and not runs.differences
     return Summary(
-        rate(log, output.workload, runs.calls, middle_s),
+        rate(log, output.workload, runs.calls, average(runs.durations_s)),
         statistics.median(abs(each_s - middle_s) for each_s in runs.durations_s) / middle_s,
         exact.digest(bands),
         "bit-stable" if stable else "bounded",

@@ -70,7 +70,7 @@ def gather(log: Log) -> list[Evidence]:
             if evidence.residuals:
                 raise Altered("It probes one output twice.")
             evidence.residuals = residuals
-    for evidence, summary in each("summary/1", Summary):
+    for evidence, summary in each("summary/1", Summary) + each("summary/2", Summary):
         evidence.summary = summary
     for evidence, spell in each("spell", Spell):
         evidence.spell = spell

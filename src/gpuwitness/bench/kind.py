@@ -1,5 +1,8 @@
 """What a benchmark's record holds, and how it is read."""
 
+import functools
+import statistics
+
 from gpuwitness.bench import costs, exact, figures, freivalds
 from gpuwitness.bench.decide import decide
 from gpuwitness.core import limits
@@ -24,7 +27,9 @@ BENCH = Kind(
         **bounded("freivalds/1", freivalds.check_sketch, _OUTPUTS),
         **bounded("checksums/1", freivalds.check_sums, limits.HOST_CARDS),
         "decision/1": freivalds.decide_residuals,
-        "summary/1": figures.summarise,
+        "summary/1": functools.partial(figures.summarise, statistics.median),
+        # A card at its power limit dips about once a second, and a median leaves the dips out.
+        "summary/2": functools.partial(figures.summarise, statistics.fmean),
         "total/1": figures.add_up,
     },
     decide=decide,

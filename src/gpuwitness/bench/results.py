@@ -47,7 +47,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     """The rows of its output."""
     verdict: Verdict
     rate: float | None
-    """The median of the timed batches, by the host's clock, and so only reported."""
+    """Over all the timed batches, by the host's clock, and so only reported."""
     unit: str
     spread: float | None = None
     """The batches' median absolute deviation, as a share of the median."""

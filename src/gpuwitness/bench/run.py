@@ -231,7 +231,7 @@ class _Bench:
         for card, reply in self._ask("repeat", orders, Runs, roots_bytes + _LISTED_BYTES).items():
             blobs = [reply.body[roots_bytes:], reply.body[:roots_bytes]]
             runs = journal.observe("runs", reply.value, parents=[outputs[card]], blobs=blobs)
-            summary = journal.reduce("summary/1", [runs])
+            summary = journal.reduce("summary/2", [runs])
             for figure in ("rate", "digest", "stability"):
                 journal.claim(_caption(card, workload, figure), summary, figure)
             if workload.is_exact and reply.value.differences:
