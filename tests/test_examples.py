@@ -1,11 +1,13 @@
 """The evidence that real cards gave, held to this CPU."""
 
+import itertools
 from pathlib import Path
 
 import pytest
 
 import gpuwitness
 from gpuwitness.training.receipt import read_receipt
+from gpuwitness.training.segments.sampling import pick
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RECORDS = sorted((EXAMPLES / "records").glob("*.gwr"))
@@ -54,3 +56,13 @@ def test_this_cpu_redoes_a_real_cards_first_steps(name):
     path = next(path for path in RECEIPTS if path.stem == name)
     result = gpuwitness.replay(path, script=EXAMPLES / "training" / f"{name}.py", steps=2)
     assert (result.verdict, result.agreed_steps) == ("pass", 2)
+
+
+def test_this_cpu_redoes_a_segment_of_a_real_cards_long_run():
+    """Only the states of the second segment are kept, so the seed is one that picks it."""
+    path = EXAMPLES / "receipts" / "long" / "gpt-h100.gwr"
+    root, starts = read_receipt(path).root, [*range(0, 2000, 100)]
+    seed = next(seed for seed in map(str, itertools.count()) if pick(root, seed, starts, 1) == [100])
+    result = gpuwitness.replay(path, script=EXAMPLES / "training" / "gpt.py", segments=1, seed=seed)
+    assert result.verdict == "pass"
+    assert [(each.first_step, each.last_step) for each in result.segments] == [(101, 200)]
