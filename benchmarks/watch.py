@@ -13,7 +13,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -29,6 +28,7 @@ from gpuwitness.worker.nvidia import driver, nvml
 PROCESSES = multiprocessing.get_context("spawn")
 PROBES = ("memory", "gemm", "vdf", "argon2")
 MODELS = {"1B": (2048, 22), "3B": (3072, 28), "7B": (4096, 34)}  # Width and layers of a Llama.
+SEQUENCES, DECODED = 16, 32
 LIMITS_S = {
     "kernels": 120,
     "alarms": 540,
@@ -41,7 +41,7 @@ LIMITS_S = {
 
 
 def infer(size: str, small: bool, running, tokens) -> None:
-    """Decodes 16 sequences with random weights."""
+    """Decodes with random weights."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -51,8 +51,8 @@ def infer(size: str, small: bool, running, tokens) -> None:
     with torch.device("cpu" if small else "cuda"), torch.inference_mode():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         while True:
-            ids, cache = torch.randint(256, (16, 8 if small else 512)), None
-            for _ in range(32):
+            ids, cache = torch.randint(256, (SEQUENCES, 8 if small else 512)), None
+            for _ in range(DECODED):
                 out = model(ids, past_key_values=cache, use_cache=True)
                 ids, cache = out.logits[:, -1:].argmax(-1), out.past_key_values
                 tokens.value += len(ids.tolist())
@@ -66,11 +66,13 @@ def tenant(size: str, small: bool):
     process = PROCESSES.Process(target=infer, args=(size, small, running, tokens), daemon=True)
     process.start()
     try:
-        while not tokens.value:
-            if not process.is_alive():
-                raise RuntimeError("the model did not load")
+        running.set()
+        while tokens.value <= SEQUENCES * DECODED and process.is_alive():  # Each length is slow at first.
             time.sleep(0.1)
+        running.clear()
         yield running, tokens
+        if not process.is_alive():
+            raise RuntimeError("the model ended")
     finally:
         process.kill()
         process.join()
@@ -140,8 +142,9 @@ def remote(out: Path, small: bool) -> Iterator[Row]:
 
 
 def beside(out: Path, small: bool) -> Iterator[Row]:
-    """Six rounds alone and six beside the model, for each probe and size."""
-    card = driver.devices()[0]
+    """Six rounds alone and twelve beside the model, for each probe and size."""
+    card, last = driver.devices()[0], 18
+    card.free_bytes()  # The first call makes a context.
     for size in list(MODELS)[: 1 if small else None]:
         with tenant(size, small) as (running, tokens):
             for probe in PROBES:
@@ -156,14 +159,14 @@ def beside(out: Path, small: bool) -> Iterator[Row]:
                             (nvml.status(card.uuid)["power_w"] or 0, card.total_bytes - card.free_bytes())
                         )
 
-                watch(probe, 12, out / f"beside-{size}-{probe}.gwr", small, note)
+                watch(probe, last, out / f"beside-{size}-{probe}.gwr", small, note)
                 running.clear()
-                for each in seen[-12:]:
+                for each in seen[-last:]:
                     series = size if each.rounds > 6 else "alone"
                     yield f"Distribution of {probe} rounds beside a model, s", series, 0, each.last_round_s
-                (began_s, before), (ended_s, after) = marks[6], marks[12]
+                (began_s, before), (ended_s, after) = marks[6], marks[last]
                 yield "Tokens/s beside continuous rounds", size, probe, (after - before) / (ended_s - began_s)
-                yield "Power, W", size, probe, statistics.mean(power for power, _ in states)
+                yield "Power, W", size, probe, states[-1][0]
                 yield "Memory in use, GiB", size, probe, states[-1][1] / 2**30
             running.set()
             yield "Tokens/s beside continuous rounds", size, "none", token_rate(tokens, 0.1 if small else 3)
@@ -182,14 +185,16 @@ def cost(out: Path, small: bool) -> Iterator[Row]:
     marks = {}
     with tenant("7B", small) as (running, tokens):
         running.set()
-        alone = token_rate(tokens, 0.2 if small else 15)
+        alone = token_rate(tokens, 0.2 if small else 6) / 2
 
         def note(result) -> None:
             marks[result.cards[0].rounds] = time.monotonic(), tokens.value
 
         watch("memory", 12, out / "cost.gwr", small, note, pause=4, slowdown=None)
+        alone += token_rate(tokens, 0.2 if small else 6) / 2
     (began_s, before), (ended_s, after) = marks[0], marks[12]
     lost_s = ended_s - began_s - (after - before) / alone
+    yield "Tokens/s", "", "alone, before and after", alone
     yield "Tokens lost to residency, %", "", "measured, pauses to 4 s", 100 * lost_s / (ended_s - began_s)
     yield "Tokens lost to residency, %", "", "scaled to 120 s", 100 * lost_s / (12 * 60)
 
@@ -226,7 +231,7 @@ def draw(out: Path, note: str) -> None:
         axes.figure.savefig(out / f"plot-{number:02}.svg")
 
 
-def main() -> None:
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=", ".join(LIMITS_S))
     parser.add_argument("--out", type=Path, required=True)
@@ -241,16 +246,19 @@ def main() -> None:
 
         os.environ.update(SoftCard().environment())
         print("SIMULATED: none of these figures says anything of a real card.", flush=True)
+    all_ended = True
     for name in arguments.parts or LIMITS_S:
         settings = name, arguments.out, arguments.rehearse, arguments.probe or PROBES
         process = PROCESSES.Process(target=run_part, args=settings)
         process.start()
         process.join(LIMITS_S[name])
         print(f"{name}: exit code {process.exitcode}", flush=True)
+        all_ended &= process.exitcode == 0
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, 9)
     draw(arguments.out, " (simulated)" * arguments.rehearse)
+    return all_ended
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(not main())

@@ -13,6 +13,7 @@ from command import gpuwitness as run
 import gpuwitness
 from gpuwitness.audit.watch import run as runner
 from gpuwitness.audit.watch.ask import Task, ask_round
+from gpuwitness.audit.watch.run import require_fair_length
 from gpuwitness.challenges import lottery
 from gpuwitness.challenges.gemm import Gemm
 from gpuwitness.challenges.size import SMALL
@@ -352,3 +353,12 @@ def test_a_cards_gemm_lottery_finds_every_winner(device):
     feature.release()
     winners = [at for at, leaf in enumerate(workload.leaves(range(1024))) if lottery.wins(leaf, 4)]
     assert sorted(memoryview(found).cast("Q")) == winners != []
+
+
+def test_a_lotterys_rounds_are_too_long_for_its_looks_to_make_them_late():
+    card = watched("honest", rounds=1, lottery="fixed-time", slowdown="100%", round_time="10ms").cards[0]
+    assert card.deadline_s > 0.8
+    for usual_s, remedy in ((0.3, "raise it"), (900, "lower it")):
+        with pytest.raises(gpuwitness.WitnessError, match=remedy):
+            require_fair_length(9, usual_s, least_s=4)
+    require_fair_length(9, 2.5, least_s=4)

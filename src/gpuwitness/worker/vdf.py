@@ -24,6 +24,7 @@ class Vdf:
 
     def prepare(self, **tuning: int) -> tuple[dict[str, Any], bytes]:
         module = load_tuned(self._device, "vdf.cu", tuning)
+        self._device.load("tree.cu")  # Compiled here, before any clock starts.
         names = ("draw_bases", "square_chains", "settle_chains")
         self._draw, self._square, self._settle = map(module.kernel, names)
         return {}, b""

@@ -32,6 +32,8 @@ Watcher = Callable[[WatchResult], None]
 _RETRY_S = (1, 2, 5, 10, 30, 60)
 _PATIENCE = 10  # Tries in a row with no round watched, before a watch with no span, or no pace, gives up.
 _ROUND_TRIPS = 40  # So that twice the link's delay fits in a quarter of a 20% slowdown.
+# A search looks at its winners about every 0.1 s, and two looks must fit in a quarter of the slowdown.
+_LOOKS_S = 0.2
 _BINDING_S = 0.05
 _SEARCH_ROOM = 8  # A lottery has this many times the leaves that it should need.
 
@@ -58,6 +60,14 @@ def _free_bytes(examiner: Examiner, cards: Iterable[int]) -> dict[int, int]:
     return {card: state.value.free_bytes for card, state in states.items()}
 
 
+def require_fair_length(difficulty: int, usual_s: float, least_s: float) -> None:
+    if not least_s / 2 <= usual_s <= 2 * limits.WATCH_ROUND_S:
+        remedy = "raise" if usual_s < least_s else "lower"
+        raise WitnessError(
+            "bad-usage", f"At --difficulty {difficulty} a round would take {usual_s:,.2f} s; {remedy} it."
+        )
+
+
 class _Watch:
     def __init__(
         self,
@@ -76,6 +86,7 @@ class _Watch:
         self._tally = Tally(request, settings, inventory, session.simulated)
         self._size, self._clock = size_for(session.simulated), session.clock
         self._winners = settings.winners if settings.lottery else 0
+        self._least_s = 4 * _LOOKS_S / settings.slowdown if settings.lottery else 0
         self._began_ns, self._asleep_ns = self._clock.now_ns(), clock.asleep_ns()
         self._duration_s = settings.round_s
         self._workloads: dict[int, Workload] = {}
@@ -145,9 +156,8 @@ class _Watch:
         fitting = round(math.log2(workload.tree_leaves / self._winners))
         difficulty = settings.difficulty or min(max(1, fitting), limits.LOTTERY_DIFFICULTY)
         deadline = track.pace.lottery(work / workload.tree_leaves * 2**difficulty, self._winners, settings)
-        if settings.difficulty and not self.session.simulated and deadline.usual_s > 2 * limits.WATCH_ROUND_S:
-            message = f"At --difficulty {difficulty} a round would take {deadline.usual_s:,.0f} s; lower it."
-            raise WitnessError("bad-usage", message)
+        if settings.difficulty and not self.session.simulated:
+            require_fair_length(difficulty, deadline.usual_s, self._least_s)
         terms = lottery.Terms(difficulty, self._winners, None)
         if settings.lottery == "fixed-time":
             terms = lottery.Terms(difficulty, 2 * self._winners, deadline.allowed_s)
@@ -187,7 +197,7 @@ class _Watch:
         free = _free_bytes(examiner, (each.card.index for each in tracks if not each.wrong))
         if not self._workloads and settings.probe != "memory":
             least_s = _ROUND_TRIPS * examiner.round_trip_ns([*free]) / NS_PER_S
-            self._duration_s = min(max(settings.round_s, least_s), limits.WATCH_ROUND_S)
+            self._duration_s = min(max(settings.round_s, self._least_s, least_s), limits.WATCH_ROUND_S)
         keys = {}
         if settings.probe == "memory":
             keys = self._bind(examiner, free)
