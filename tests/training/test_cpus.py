@@ -1,5 +1,6 @@
 """A prediction does not depend on the CPU that makes it."""
 
+import functools
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import torch
 from training.cases import CASES, EXAMPLES, RANDOM_CASES, SAMPLES, bits, on
 
 import gpuwitness
+from gpuwitness.training.device import virtual_device
 from gpuwitness.training.machines.cpu import Cpu
 
 
@@ -42,6 +44,18 @@ def test_threads_change_nothing(request):
     assert found[0] == found[1]
 
 
+@pytest.mark.parametrize("draw", [torch.rand, torch.randperm, functools.partial(torch.randint, 99)])
+@pytest.mark.parametrize(("arithmetic", "alike"), [(1, True), (2, False)])
+def test_the_device_does_not_repeat_the_hosts_draws(draw, arithmetic, alike):
+    machine, drawn = Cpu("hopper"), []
+    machine.arithmetic = arithmetic
+    with virtual_device(machine):
+        for device in ("cpu", "cuda"):
+            torch.manual_seed(3)
+            drawn.append(draw(16 if draw is torch.randperm else (16,), device=device).tolist())
+    assert (drawn[0] == drawn[1]) is alike
+
+
 def test_host_tensors_get_the_same_operators():
     for name in ("gelu", "long sum", "linear", "powers"):
         assert bits(on(Cpu("hopper"), CASES[name], torch.float32, "cpu")) == bits(
@@ -49,13 +63,14 @@ def test_host_tensors_get_the_same_operators():
         )
 
 
-@pytest.mark.parametrize("name", ["gpt", "llama", "resnet"])
-def test_sample_prediction_still_replays(name):
-    """If this fails, an operator's bits have changed, and ARITHMETIC must go up."""
+@pytest.mark.parametrize("sample", ["gpt", "llama", "resnet", "2/gpt", "2/resnet"])
+def test_sample_prediction_still_replays(sample):
+    """If this fails, an operator's bits have changed, and ARITHMETIC must go up. 2/resnet splits K."""
+    name = sample.rpartition("/")[2]
     if name == "llama":
         pytest.importorskip("transformers")
     try:
-        result = gpuwitness.replay(SAMPLES / f"{name}.gwr", script=EXAMPLES / f"{name}.py")
+        result = gpuwitness.replay(SAMPLES / f"{sample}.gwr", script=EXAMPLES / f"{name}.py")
     except gpuwitness.WitnessError as error:
         if "The receipt has transformers" not in error.message:
             raise

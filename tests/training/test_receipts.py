@@ -424,3 +424,24 @@ def test_a_callers_precision_settings_do_not_reach_the_script():
         torch.set_default_dtype(torch.float64)
         assert gpuwitness.replay(SAMPLES / "resnet.gwr", script=EXAMPLES / "resnet.py").verdict == "pass"
         assert torch.backends.cuda.matmul.allow_tf32
+
+
+def test_a_scripts_settings_end_with_it(monkeypatch):
+    settings = "set_default_device('cuda')", "set_grad_enabled(False)", "backends.cudnn.allow_tf32 = False"
+    monkeypatch.setenv("FAULT", f"if step == 12: {'; '.join(f'torch.{each}' for each in settings)}")
+    gpuwitness.predict("train.py", ["0.1"], card="h100", out="set.gwr")
+    assert (torch.zeros(1).is_cpu, torch.is_grad_enabled(), torch.backends.cudnn.allow_tf32) == (True,) * 3
+    assert replay()["verdict"] == "pass"
+
+
+def test_a_copied_model_has_its_weights_in_the_receipt(folder):
+    (folder / "train.py").write_text(SCRIPT.replace("make()", "__import__('copy').deepcopy(make())"))
+    gpuwitness.predict("train.py", ["0.1"], card="h100", out="copied.gwr")
+    assert gpuwitness.verify("copied.gwr", weights="model.safetensors").verdict == "pass"
+
+
+def test_a_lazy_module_is_refused_by_name(folder):
+    (folder / "train.py").write_text("import torch\ntorch.nn.LazyLinear(4).to('cuda')")
+    with pytest.raises(WitnessError, match="a lazy module") as refused:
+        gpuwitness.predict("train.py", card="h100", out="lazy.gwr")
+    assert refused.value.code != "script-error"

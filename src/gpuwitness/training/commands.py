@@ -237,12 +237,13 @@ class _Job:
         self._steps, self._reference, self._progress = steps, reference, progress
         self._total = steps or (reference.last_step if reference else 0)
         self._task, self._last_s = "Training", 0.0
+        self._arithmetic = receipts.arithmetic_for(reference.setup.arithmetic if reference else 0)
         self._sha256 = script_sha256(self.script)
 
     def setup(self, profile: str, machine: str, origin: Literal["predicted", "recorded"]) -> Setup:
         against = self._reference.root if self._reference else None
         script = self.script.name, self._sha256, self._arguments
-        return Setup(origin, receipts.ARITHMETIC, profile, machine, *script, against)
+        return Setup(origin, self._arithmetic, profile, machine, *script, against)
 
     def resumable(self, setup: Setup, out: str = "") -> Desk:
         self._desk = Desk(setup, str(self.script), str(Path.cwd()), self._steps, out)
@@ -312,6 +313,7 @@ class _Job:
                 raise Stop
 
         def attempt(course: "Course | None", emit: Callable[[Event], None]) -> None:
+            machine.arithmetic = self._arithmetic
             machine.multiply_adds.clear()
             with chdir("."):  # The script may leave it.
                 Run(machine, emit, self._report, self._steps, course).script(self.script, self._arguments)

@@ -5,7 +5,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -33,8 +33,15 @@ _PRECISIONS = [
     ("cuda", "all"),
     ("cuda", "matmul"),
     ("cuda", "conv"),
+    ("cuda", "rnn"),
     ("mkldnn", "matmul"),
 ]
+_SWITCHES = [
+    *((torch.backends.cudnn, name) for name in ("enabled", "deterministic", "benchmark")),
+    *((torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction") for name in ("bf16", "fp16")),
+    (torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+]
+_choose_device: Any = torch.set_default_device
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _SET = _aten.set_.source_Storage_storage_offset
 _DLPACK_TYPES = {
@@ -219,34 +226,45 @@ PER_WEIGHT_LOOPS = [
 CUDA_READY = (torch.cuda, "_initialized")
 
 
-def use_default_precisions() -> None:
+def use_defaults() -> None:
     """A script's bits may not follow from its caller, or from TORCH_ALLOW_TF32_CUBLAS_OVERRIDE."""
     torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
     torch.set_float32_matmul_precision("highest")
+    _C._set_cudnn_allow_tf32(True)
     for kind in _PRECISIONS:
-        _C._set_fp32_precision_setter(*kind, "tf32" if "conv" in kind else "none")
+        _C._set_fp32_precision_setter(*kind, "tf32" if kind[1] in ("conv", "rnn") else "none")
 
 
 @contextmanager
 def settings() -> Iterator[None]:
     """What the virtual device needs of torch's settings. Those that a script may change are put back."""
-    lifted, dtype = _C._only_lift_cpu_tensors(), torch.get_default_dtype()
-    precisions = [(*kind, _C._get_fp32_precision_getter(*kind)) for kind in _PRECISIONS]
-    try:
-        older = torch.get_float32_matmul_precision()
-    except RuntimeError:  # It refuses to say once the newer switches alone have been set.
-        older = "highest"
-    # Otherwise torch.tensor(..., device=) goes round the dispatcher.
-    _C._set_only_lift_cpu_tensors(True)
-    try:
+    with ExitStack() as stack:
+        for kind in reversed(_PRECISIONS):
+            stack.callback(_C._set_fp32_precision_setter, *(*kind, _C._get_fp32_precision_getter(*kind)))
+        try:
+            older = torch.get_float32_matmul_precision()
+        except RuntimeError:  # It refuses to say once the newer switches alone have been set.
+            older = "highest"
+        stack.callback(torch.set_float32_matmul_precision, older)
+        stack.callback(_C._set_cudnn_allow_tf32, allows_tf32("conv"))
+        for owner, name in _SWITCHES:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+        stack.callback(
+            _C._set_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(_C._set_grad_enabled, torch.is_grad_enabled())
+        chosen = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        stack.callback(_choose_device, chosen and chosen.device)
+        _choose_device(None)
+        stack.callback(_C._set_only_lift_cpu_tensors, _C._only_lift_cpu_tensors())
+        # Otherwise torch.tensor(..., device=) goes round the dispatcher.
+        _C._set_only_lift_cpu_tensors(True)
         with torch.autograd.set_multithreading_enabled(False):
             yield
-    finally:
-        _C._set_only_lift_cpu_tensors(lifted)
-        torch.set_default_dtype(dtype)
-        torch.set_float32_matmul_precision(older)
-        for precision in precisions:
-            _C._set_fp32_precision_setter(*precision)
 
 
 @contextmanager

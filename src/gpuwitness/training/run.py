@@ -7,7 +7,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -64,8 +64,9 @@ class Run:
             modules.register_module_module_registration_hook(self._state.note_module),
             modules.register_module_parameter_registration_hook(self._state.note_module),
             register_optimizer_step_post_hook(self._step),
+            self._state.noting_copies() if self._machine.arithmetic > 1 else nullcontext(),
         ):
-            internals.use_default_precisions()
+            internals.use_defaults()
             if self._course:
                 self._course.attach(self._dispatcher, self._state)
             self._dispatcher.watcher = None if self._skipping else self._trace

@@ -2,7 +2,9 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +48,16 @@ class State:
 
     def note_module(self, module: nn.Module, *_: Any) -> None:
         self._modules[id(module)] = module
+
+    def noting_copies(self) -> AbstractContextManager[object]:
+        """A module that is copied or unpickled registers nothing."""
+        stock: Any = nn.Module.__setstate__
+
+        def restore(module: nn.Module, state: Any) -> None:
+            stock(module, state)
+            self.note_module(module)
+
+        return mock.patch.object(nn.Module, "__setstate__", restore)
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         """Its models are the outermost modules that hold any of its weights."""

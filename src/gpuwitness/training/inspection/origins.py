@@ -131,7 +131,6 @@ class Origins:
     @contextmanager
     def watched(self) -> Iterator[None]:
         with ExitStack() as stack:
-            _keep_settings(stack)
             for kind in {type(holder) for holder in _HOLDERS.values()}:
                 stack.enter_context(wrapped(kind, "__setattr__", self._assign))
             stack.enter_context(wrapped(torch, "set_float32_matmul_precision", self._set_precision))
@@ -150,19 +149,3 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
             yield
     finally:
         calls.pop()
-
-
-def _keep_settings(stack: ExitStack) -> None:
-    """So that one script's settings are not taken for the next one's defaults."""
-    for name, _ in (_SWITCHES[switch] for switch in ("bf16 sums", "fp16 sums", "fp16 accumulation")):
-        attribute = name.rpartition(".")[2]
-        stack.callback(setattr, cuda.matmul, attribute, getattr(cuda.matmul, attribute))
-    stack.callback(setattr, _CUDNN.rnn, "fp32_precision", _CUDNN.rnn.fp32_precision)
-    stack.callback(_C._set_cudnn_allow_tf32, internals.allows_tf32("conv"))
-    for name in ("enabled", "deterministic", "benchmark"):
-        stack.callback(setattr, cudnn, name, getattr(cudnn, name))
-    stack.callback(
-        _C._set_deterministic_algorithms,
-        torch.are_deterministic_algorithms_enabled(),
-        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-    )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpuwitness.training import internals
 from gpuwitness.training.machines.plans import Plan, Shape, contiguous, reach
+from gpuwitness.training.receipt import ARITHMETIC
 
 CHAIN = struct.Struct("<3Q10q")
 """`Chain` in kernels/training/chain.h."""
@@ -69,6 +70,7 @@ class Machine(abc.ABC):
     """The elements in one pack: see kernels/training/call.h."""
     is_host = False
     has_library = False
+    arithmetic = ARITHMETIC
 
     def __init__(self, profile: str) -> None:
         self.profile = profile

@@ -13,6 +13,8 @@ from gpuwitness.training.operators.movement import by_host
 from gpuwitness.training.operators.table import operator, operators
 
 aten = torch.ops.aten
+# One seed starts both generators, and a script's noise on the device must not repeat its data on the host.
+_DEVICE_KEY = 0x6A09E667F3BCC908
 
 
 def _source(generator: torch.Generator | None) -> torch.Generator:
@@ -20,9 +22,18 @@ def _source(generator: torch.Generator | None) -> torch.Generator:
     return generator or (torch.default_generator if Here.machine.is_host else internals.generator)
 
 
+def _is_apart() -> bool:
+    return not Here.machine.is_host and Here.machine.arithmetic > 1
+
+
+def _key(generator: torch.Generator | None) -> int:
+    key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=_source(generator)).item()
+    return int(key) ^ _DEVICE_KEY * _is_apart()
+
+
 def uniform(shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
     """Multiples of 2^-24 below 1, in float32."""
-    key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=_source(generator)).item()
+    key = _key(generator)
     out, count = empty(shape, torch.float32), math.prod(shape)
     launch("draw", "", [count], [key], [seen_as(out, count)])
     return out
@@ -83,9 +94,12 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 
 def _whole(stock: Any) -> Callable[..., Any]:
     """The host's Mersenne Twister gives the same integers everywhere."""
-    return lambda *args, generator=None, **kwargs: by_host(
-        stock, *args, generator=_source(generator), **kwargs
-    )
+
+    def draw(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
+        source = torch.Generator().manual_seed(_key(generator)) if _is_apart() else _source(generator)
+        return by_host(stock, *args, generator=source, **kwargs)
+
+    return draw
 
 
 operators(

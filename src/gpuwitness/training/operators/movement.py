@@ -96,6 +96,8 @@ def copy_into(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 
 @operator("_to_copy", kind="exact")
 def _to_copy(x: Tensor, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> Tensor:
+    if torch.nn.parameter.is_lazy(x):
+        raise Unsupported("moving a lazy module before its first call")
     if device is not None and device.type == "cpu":
         return to_host(dense(x, dtype))
     if x.is_cpu and dtype in (None, x.dtype) and strides_like(x, memory_format) is None:

@@ -1,4 +1,4 @@
-"""Matrix products. Each output is a chain along K, or a sum of them, plus the bias in float32, rounded once."""
+"""Matrix products. Each output is one or more chains along K, plus the bias in float32, rounded once."""
 
 import math
 from typing import Any
@@ -77,6 +77,7 @@ def product(
 def _is_split(a: Tensor, b: Tensor) -> bool:
     return (
         a.shape[-1] > _DEEP
+        and Here.device.arithmetic > 1
         and a.shape[-1] == b.shape[-2]
         and a.shape[:-2] == b.shape[:-2] in ((), (1,))
         and 0 < a.shape[-2] * b.shape[-1] <= _FEW_OUTPUTS
@@ -86,7 +87,7 @@ def _is_split(a: Tensor, b: Tensor) -> bool:
 def _split_product(a: Tensor, b: Tensor, setting: str) -> Tensor:
     """The whole slices are one batch of products. What is left of K is added last."""
     whole = len(b) - len(b) % _SLICE
-    slices = a[:, :whole].unflatten(1, (-1, _SLICE)).transpose(0, 1), b[:whole].unflatten(0, (-1, _SLICE))
+    slices = a[:, :whole].unfold(1, _SLICE, _SLICE).transpose(0, 1), b[:whole].unfold(0, _SLICE, _SLICE).mT
     sums = fold("sum", product(*slices, dtype=F32, setting=setting), 0)
     if whole == len(b):
         return sums

@@ -12,7 +12,7 @@ from gpuwitness.core.verdict import Finding, Verdict, verdict_of
 from gpuwitness.training.inputs import sha256_of
 from gpuwitness.training.judge import Judge
 from gpuwitness.training.machines.choice import replaying_machine
-from gpuwitness.training.receipt import ARITHMETIC, End, Event, Saved, read_receipt
+from gpuwitness.training.receipt import End, Event, Saved, arithmetic_for, read_receipt
 from gpuwitness.training.run import Run, Stop
 from gpuwitness.training.segments.course import Course
 from gpuwitness.training.segments.orders import Order, Segment, states_of
@@ -36,7 +36,12 @@ class Pass:
     def run(self) -> None:
         theirs, script = self._receipt.setup, Path(self._order.script)
         machine = replaying_machine(theirs.profile, self._order.gpu)
-        ours = {"arithmetic": ARITHMETIC, "profile": machine.profile, "script_sha256": sha256_of(script)}
+        machine.arithmetic = arithmetic_for(theirs.arithmetic)
+        ours = {
+            "arithmetic": machine.arithmetic,
+            "profile": machine.profile,
+            "script_sha256": sha256_of(script),
+        }
         whole = self._receipt.end is not None and self._receipt.end.whole
         run = Run(machine, self._see, self._on_step, None if whole else self._receipt.last_step, self._course)
         try:
