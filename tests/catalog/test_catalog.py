@@ -77,6 +77,7 @@ def test_only_known_capabilities_have_a_profile():
         ("8x h100 sxm", 8, ["H100 SXM"]),
         ("8 \N{MULTIPLICATION SIGN} NVIDIA H100 80GB HBM3", 8, ["H100 SXM"]),
         ("8x H100 (80 GB SXM5)", 8, ["H100 SXM"]),
+        ("8x H100 SXM5 80 GiB", 8, ["H100 SXM"]),
         ("H100_SXM", None, ["H100 SXM"]),
         ("1x H100 80GB", 1, ["H100 SXM", "H100 PCIe"]),
         ("2*a100-40gb", 2, ["A100 SXM 40GB", "A100 PCIe 40GB"]),
@@ -97,8 +98,10 @@ def test_expect_is_read_as_people_type_it(text, count, names):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("8xH1OO", "did you mean '8x H100'"),
-        ("H100 40GB", "did you mean"),
+        ("8xH1OO", "write '8x H100' if you meant"),
+        ("H100 40GB", "one of H100 SXM, H100 PCIe"),
+        ("8H100", "a count, an x and one of H100 SXM"),
+        ("1xA6000", "or leave --expect out"),
         ("V100S", "not in the catalog"),
         ("L40", "not in the catalog"),
         ("RTX 4090 D", "not in the catalog"),

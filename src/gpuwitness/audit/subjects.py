@@ -18,6 +18,7 @@ ROUNDS = ("gemm", "fp8", "memory")
 # For a card that the catalog lacks these only size its rounds: between an A100's and an H100's.
 _GUESSED_TFLOPS_AN_SM = 3
 _GUESSED_GBS_A_GIB = 30
+_AS_GOOD = 0.95  # At their power limits, an H200 multiplies a little more slowly than an H100.
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -97,10 +98,18 @@ def _subject(index: int, card: Card, expected: list[catalog.Model], own: Profile
         model = expected[0] if same_design else reported
         said = f"The host reports '{printable(card.name)}', not the {expected[0].name} that was expected"
         if same_design:
-            findings.append(Finding("other-model", f"{said}, and is held to the latter.", card=index))
+            lesser = Verdict.DEGRADED if reported and _is_lesser(reported, expected[0]) else Verdict.PASS
+            verdict = lesser if reported else Verdict.INCONCLUSIVE
+            findings.append(Finding("other-model", f"{said}, and is held to the latter.", verdict, index))
         else:
             verdict = Verdict.DEGRADED if reported or profile else Verdict.INCONCLUSIVE
             findings.append(Finding("other-model", f"{said}.", verdict, index))
+    elif expected and reported and _is_lesser(reported, expected[0]):
+        message = (
+            f"It is held only to the {reported.name} that the host reports, which a part of a better card "
+            f"could pass for. If you were sold the {expected[0].name}, expect it by that name."
+        )
+        findings.append(Finding("lesser-variant", message, card=index))
     own_designs = None
     if own is not None:
         own_designs, note = probed.designs_for(own, index, card, known=bool(model and model.profile))
@@ -108,6 +117,11 @@ def _subject(index: int, card: Card, expected: list[catalog.Model], own: Profile
         findings.append(note)
     findings += _standing(index, card, model, profile)
     return Subject(index, card, model, profile, tuple(findings), own_designs)
+
+
+def _is_lesser(model: catalog.Model, other: catalog.Model) -> bool:
+    figures = "tflops", "bandwidth_gbs", "memory_mib"
+    return any(getattr(model, name) < _AS_GOOD * getattr(other, name) for name in figures)
 
 
 def _standing(index: int, card: Card, model: catalog.Model | None, profile: str | None) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
 
 _BRANDS = "(?:nvidia|geforce|tesla|rtx)*"
+_NEAR = 0.7
 _FILLER = ("tensorcore", "gpus", "gpu", "cards", "card")
 # Without a sign between them, a number of four digits is a model, as in "4090 24GB".
 _COUNT_FIRST = re.compile(r"(?:(\d+) ?[x*]|(\d{1,3}) )(.+)")
@@ -29,6 +30,7 @@ def parse_expect(text: str) -> Expectation:
     shown = printable(text)
     plain = " ".join(unicodedata.normalize("NFKC", text).lower().split())
     plain = re.sub("[\N{MULTIPLICATION SIGN}\N{MULTIPLICATION X}]", "x", plain)
+    plain = plain.replace("gib", "gb")
     if len(plain) > limits.TEXT_CHARS:
         raise WitnessError("bad-expect", "--expect is too long; give a count and a model, such as 8xH100.")
     readings = _readings(plain)
@@ -70,12 +72,18 @@ def _advice(readings: list[tuple[int | None, str]]) -> str:
         re.sub(_BRANDS, "", _squeezed(each)): each
         for each in (*families, *(model.name for model in models()))
     }
-    if sum(re.sub(_BRANDS, "", _squeezed(family)) in typed for family in families if family != "L4") > 1:
+    named = [family for family in families if re.sub(_BRANDS, "", _squeezed(family)) in typed]
+    if len(set(named) - {"L4"}) > 1:
         return "names more than one model; expect one model a host, or leave --expect out."
     # The letter O for a zero is the commonest slip, and too far for difflib in so short a name.
     scores = {key: difflib.SequenceMatcher(None, typed.replace("o", "0"), key).ratio() for key in known}
     best = max(scores, key=scores.__getitem__)
-    if scores[best] >= 0.6:
+    advice = f"write it like 8xH100, with one of {', '.join(families)},"
+    if named and named != ["L4"]:
+        # A guess at the variant could name a weaker card.
+        variants = (model.name for model in models() if model.family == max(named, key=len))
+        advice = f"write a count, an x and one of {', '.join(variants)},"
+    elif scores[best] >= _NEAR:
         suggestion = f"{count}x {known[best]}" if count else known[best]
-        return f"is not in the catalog; did you mean '{suggestion}'?"
-    return f"is not in the catalog; write it like 8xH100, with one of {', '.join(families)}."
+        advice = f"write '{suggestion}' if you meant that,"
+    return f"is not in the catalog; {advice} or leave --expect out to test the host's own claim."
