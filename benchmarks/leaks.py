@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 import gpuwitness
-from gpuwitness.report.terminal import show
+from gpuwitness.report.terminal import rendered
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -20,4 +20,4 @@ if __name__ == "__main__":
     record = given.out / f"leaks-{time.time_ns()}.gwr"
     result = gpuwitness.leaks("sim:honest" if given.rehearse else "local", out=record)
     record.with_suffix(".json").write_bytes(msgspec.json.encode(result))
-    show(result)
+    print(rendered(result)[1], end="")

@@ -22,7 +22,7 @@ from gpuwitness.hosts.session import connect
 from gpuwitness.recovery.kind import ProbeResult
 from gpuwitness.recovery.probe import run_probe
 from gpuwitness.recovery.recover import CALLS
-from gpuwitness.report.terminal import show
+from gpuwitness.report.terminal import rendered
 
 LIMIT_S = 90
 TOKENS = 8192
@@ -54,7 +54,7 @@ def part(name: str, target: str, folder: Path) -> None:
     with connect(target) as session:
         result = run_probe(session, out=folder / f"{name}.gwr", calls=PARTS[name])
     figures = {"elapsed_s": round(time.monotonic() - started_s, 1)}
-    show(result)
+    print(rendered(result)[1], end="")
     figures |= summary(result)
     (folder / f"{name}.json").write_text(json.dumps(figures, indent=2))
     print({key: value for key, value in figures.items() if key != "result"})

@@ -1,6 +1,7 @@
 """`check` and `demo` as people type them."""
 
 import functools
+import os
 import subprocess
 import sys
 
@@ -41,7 +42,7 @@ def test_the_exit_code_is_the_verdicts(host, code):
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["sim:honest", "--expect", "8xH1OO"], "did you mean '8x H100'"),
+        (["sim:honest", "--expect", "8xH1OO"], "write '8x H100'"),
         (["sim:honets"], "did you mean honest"),
         (["sim:honest", "--out", "no/such/folder.gwr"], "--out"),
         (["sim:honest", "--policy", "none.toml"], "none.toml"),
@@ -60,6 +61,20 @@ def test_a_bug_never_exits_as_fail(monkeypatch):
     monkeypatch.setattr("gpuwitness.api.connect", None)
     ran = gpuwitness("check", "sim:honest", "--json")
     assert (ran.code, ran.json["findings"][0]["code"]) == (2, "internal-error")
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_output_that_cannot_be_written_never_exits_as_fail(flags, tmp_path):
+    def check(name, sink):
+        command = [sys.executable, "-m", "gpuwitness", "check", "sim:memory-held", "--quick", "--out", name]
+        return subprocess.run([*command, *flags], stdout=sink, stderr=sink, check=False).returncode
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as unread:
+        assert (check("unread.gwr", unread), (tmp_path / "unread.gwr").exists()) == (3, True)
+    with (tmp_path / "unread.gwr").open() as unwritable:
+        assert check("unwritten.gwr", unwritable) == 2
 
 
 def test_a_cards_name_stays_text(monkeypatch):

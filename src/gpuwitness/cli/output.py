@@ -1,10 +1,11 @@
 """What every command shares: its common options, progress on stderr, one result on stdout, the exit code."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
 
 import typer
 
@@ -45,7 +46,7 @@ def progress_bar() -> Iterator["Progress"]:
 
         def update(task: str, done: int, total: int) -> None:
             if not console.is_terminal and task != bar.tasks[0].description:
-                print(task, file=sys.stderr)
+                write(sys.stderr, f"{task}\n")
             bar.update(row, description=task, completed=done, total=total)
 
         yield update
@@ -70,13 +71,26 @@ def refuse(code: str, message: str, as_json: bool) -> NoReturn:
     finish(Result(verdict=Verdict.ERROR, findings=(Finding(code, message, Verdict.ERROR),)), as_json)
 
 
+def write(stream: TextIO, text: str) -> OSError | None:
+    """Typer would turn a failure into exit code 1, which accuses a host."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or else Python tries again as it ends.
+        return error
+    return None
+
+
 def finish(result: "Result", as_json: bool) -> NoReturn:
     import msgspec
 
-    from gpuwitness.report.terminal import show
+    from gpuwitness.core.verdict import Verdict
+    from gpuwitness.report.terminal import rendered
 
-    if as_json:
-        print(msgspec.json.encode(result).decode())
-    else:
-        show(result)
+    stream, text = (sys.stdout, f"{msgspec.json.encode(result).decode()}\n") if as_json else rendered(result)
+    # A reader that has seen enough, as `head` does, changes no verdict.
+    if (error := write(stream, text)) and not isinstance(error, BrokenPipeError):
+        write(sys.stderr, f"error: Cannot write the result: {error.strerror}.\n")
+        sys.exit(Verdict.ERROR.exit_code)
     sys.exit(result.verdict.exit_code)

@@ -67,8 +67,8 @@ def seal_leftover(journal: str | os.PathLike[str], out: Path | None = None) -> R
             "cannot-seal",
             f"Cannot seal {folder} ({error.strerror}: {error.filename}); mend that and try again.",
         ) from None
-    run = "a finished run" if sealed.complete else "a run that was cut short, which cannot pass"
-    message = f"Sealed {sealed.entries} entries of {run}; `gpuwitness verify` gives its verdict."
+    run = "a finished run" if sealed.complete else "a run that was cut short"
+    message = f"Sealed {sealed.entries} entries of {run}. This is no verdict on it: use `gpuwitness verify`."
     findings = [Finding("sealed", message)]
     if sealed.kept_journal:
         message = f"{folder} is damaged past those entries, so it was kept."

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Iterable
+from typing import TextIO
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -53,13 +55,22 @@ def view(result: Result) -> Iterable[RenderableType]:
     return details(result)
 
 
-def show(result: Result) -> None:
-    console = Console(highlight=False)
-    if type(result) is Result and result.verdict is Verdict.ERROR:
-        for finding in result.findings:
-            line = Text.assemble(badge(result.verdict), ": ", printable(finding.message, _MESSAGE_CHARS))
-            Console(stderr=True).print(line, soft_wrap=True)
-        return
+def rendered(result: Result) -> tuple[TextIO, str]:
+    """The stream on which a result belongs, and its text as suits that stream."""
+    is_error = type(result) is Result and result.verdict is Verdict.ERROR
+    console = Console(highlight=False, stderr=is_error)
+    with console.capture() as captured:
+        (_show_error if is_error else _show)(console, result)
+    return sys.stderr if is_error else sys.stdout, captured.get()
+
+
+def _show_error(console: Console, result: Result) -> None:
+    for finding in result.findings:
+        line = Text.assemble(badge(result.verdict), ": ", printable(finding.message, _MESSAGE_CHARS))
+        console.print(line, soft_wrap=True)
+
+
+def _show(console: Console, result: Result) -> None:
     console.print(Text.assemble("Verdict: ", badge(result.verdict), " (simulated)" * result.simulated))
     for part in view(result):
         console.print(part)
