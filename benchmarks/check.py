@@ -56,6 +56,15 @@ main()
 SUSTAIN_S = 4
 HELD_BYTES = 30 * 10**9
 READ_BYTES = 16 << 30
+LEAST_SHARES = {"tflops": 0.85, "bandwidth_gbs": 0.85, "memory_gib": 0.9}
+MOST = {"wall_s": 30, "verifier_core_s": 3, "verifier_mb": 500}
+CAUSES = {
+    "as_a100": "wrong-arithmetic",
+    "skips_tiles": "wrong-answer",
+    "computing": "slow-products",
+    "holding": "short-memory",
+    "one_as_two": "cards-worth",
+}
 
 
 def dishonest(cheat: str) -> Bundle:
@@ -195,6 +204,16 @@ def ten(out: Path) -> Runs:
         yield f"run {run}", "pass", typed_check(out / f"run-{run}.gwr")
 
 
+def shortfalls(name: str, due: str, result: dict) -> Iterator[str]:
+    if result["verdict"] != due:
+        yield "its verdict"
+    if name in CAUSES and CAUSES[name] not in {finding["code"] for finding in result["findings"]}:
+        yield "its cause"
+    shares = result.get("shares")
+    yield from (figure for figure, least in LEAST_SHARES.items() if shares and shares[figure] < least)
+    yield from (cost for cost, most in MOST.items() if due == "pass" and result[cost] > most)
+
+
 def main() -> bool:
     parts = {part.__name__: part for part in (figures, ten, quick, cheats, halves)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -212,7 +231,9 @@ def main() -> bool:
                 }
                 codes = [finding["code"] for finding in result["findings"]]
                 print(f"{name}: {result['verdict']} (due: {due}) {codes} {shown}", flush=True)
-                all_right &= result["verdict"] == due
+                if missed := [*shortfalls(name, due, result)]:
+                    print(f"{name} fell short in: {', '.join(missed)}", flush=True)
+                    all_right = False
     return all_right
 
 

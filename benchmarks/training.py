@@ -26,7 +26,8 @@ from gpuwitness.worker.nvidia.libraries import PATH_VARIABLE
 EXAMPLES = Path(__file__).parents[1] / "examples" / "training"
 GPT = EXAMPLES / "gpt.py"
 ON_CPU = ("--device", "cpu", "--precision", "float32")
-SEEDS = range(1, 6)
+# One more honest run falls outside n others with chance 2 / (n + 1), so a few seeds show little.
+SEEDS = range(1, 33)
 STRETCH_STEPS = 50
 
 
@@ -76,7 +77,9 @@ def stretches(losses, others):
     for first in range(0, len(losses), STRETCH_STEPS):
         mine, *theirs = (statistics.mean(each[first : first + STRETCH_STEPS]) for each in (losses, *others))
         place = "within" if min(theirs) <= mine <= max(theirs) else "OUTSIDE"
-        rows.append(f"from step {first + 1}: {mine:.4f}, {place} {min(theirs):.4f} to {max(theirs):.4f}")
+        spread = f"{min(theirs):.4f} to {max(theirs):.4f}"
+        apart = statistics.NormalDist.from_samples(theirs).zscore(mine)
+        rows.append(f"from step {first + 1}: {mine:.4f}, {place} {spread}; {apart:+.1f} deviations")
     return rows
 
 

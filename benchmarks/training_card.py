@@ -12,6 +12,7 @@ import argparse
 import collections
 import contextlib
 import json
+import os
 import statistics
 import time
 import traceback
@@ -74,7 +75,7 @@ def speed(out):
 
 def curve(out):
     """Stock PyTorch on the card, beside the losses that the GPT's run printed."""
-    with ThreadPoolExecutor(len(SEEDS)) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         others = [*pool.map(lambda seed: next(stock(["--seed", str(seed)])), SEEDS)]
     return stretches(losses_in(out.with_name("gpt.log").read_text()), others)
 
