@@ -11,7 +11,7 @@ from gpuwitness.training.segments.sampling import pick
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RECORDS = sorted((EXAMPLES / "records").glob("*.gwr"))
-RECEIPTS = sorted((EXAMPLES / "receipts").glob("h*/*.gwr"))
+RECEIPTS = sorted((EXAMPLES / "receipts").glob("**/h*/*.gwr"))
 STEPS = {"gpt": 300, "llama": 10, "resnet": 10, "large": 3}
 # By a record's name, less its card: the verdict, and a finding that it must have.
 DUE = {
@@ -43,7 +43,7 @@ def test_a_real_cards_record_gets_its_verdict(path):
 
 @pytest.mark.parametrize("path", RECEIPTS, ids=named)
 def test_a_real_card_trained_as_predicted_at_every_step(path):
-    said, did = map(read_receipt, (EXAMPLES / "receipts" / "predicted" / path.name, path))
+    said, did = map(read_receipt, (path.parents[1] / "predicted" / path.name, path))
     assert (said.setup.machine, did.setup.against) == ("CPU", said.root)
     assert path.parent.name.upper() in did.setup.machine
     assert said.steps == did.steps
