@@ -9,7 +9,7 @@ from ctypes import c_uint32
 from gpuwitness.challenges import sampling
 from gpuwitness.challenges.argon2 import Argon2
 from gpuwitness.challenges.vdf import Vdf
-from gpuwitness.worker import argon2, gemm, vdf
+from gpuwitness.worker import argon2, gemm, lottery, vdf
 from gpuwitness.worker.nvidia import driver
 
 Row = tuple[str, str, float | str, float]
@@ -43,8 +43,7 @@ extern "C" __global__ void fuse(unsigned turns, float* out) {
   if (all == 12345) *out = all;
 }
 """
-# Blocks in the ring, warps an SM and streamed reads. The first is the default.
-ARGON2_TUNINGS = [(2, 8, 1), (2, 8, 0), (3, 8, 0), (4, 8, 0), (6, 8, 0), (6, 8, 1)]
+ARGON2_RINGS = (6, 5, 3, 2)  # Blocks of a hash that stay in shared memory. The first is the default.
 VDF_TUNINGS = [(8, 3)]  # Digits, and resident blocks.
 
 
@@ -82,15 +81,15 @@ def kernels(small: bool) -> Iterator[Row]:
         argon2.Argon2(device),
         Argon2(nonce=nonce, memory_kib=kib, hashes=batch * (1 if small else 16)),
     )
-    for ring, warps, streamed in ARGON2_TUNINGS[: 1 if small else None]:
-        hasher.prepare(kib, batch, warps, RING=ring, STREAMED=streamed)
+    for ring in ARGON2_RINGS[: 1 if small else None]:
+        hasher.prepare(kib, batch, RING=ring)
         value, root = hasher.commit(nonce, hashes.hashes)
         numbers = sampling.picks(root, b"", 16, hashes.hashes)
         checked(hashes, root, hasher.open(numbers)[1], numbers)
         yield (
             "Argon2id, M hashes/s",
             "ours",
-            f"{ring}/{warps}/{streamed}",
+            f"{ring} blocks kept",
             hashes.hashes / value["elapsed_s"] / 1e6,
         )
     hasher.release()
@@ -120,9 +119,10 @@ def curves(small: bool) -> Iterator[Row]:
     hasher.prepare(kib, batch)
     product = gemm.Gemm(device)
     product.prepare("bf16", *((128, 64) if small else (4096, 4096)), 1, None, False)
-    puzzles = (("Argon2id", hasher, 1 << 30, (13, 14, 15, 16)), ("GEMM", product, 1 << 17, (20, 21, 22, 23)))
+    lottery.load(device)
+    puzzles = (("Argon2id", hasher, 1 << 30, (15, 16, 17, 18)), ("GEMM", product, 1 << 17, (20, 21, 22, 23)))
     for name, feature, room, difficulties in puzzles:
-        for bits, _ in itertools.product((2,) if small else difficulties, range(2 if small else 60)):
+        for bits, _ in itertools.product((2,) if small else difficulties, range(2 if small else 40)):
             value = feature.search(secrets.token_hex(32), room, difficulty=bits, winners=1, window_s=None)[0]
             yield f"Distribution of {name} solve times, s", f"{bits} bits", 0, value["elapsed_s"]
     hasher.release()

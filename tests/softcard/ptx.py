@@ -89,6 +89,8 @@ def _numbers(text):
 
 
 def _instruction(name, target, sources, carry):
+    if name == "prefetch.global.L2":
+        return ""
     if name in _MMA:
         results = target.replace("ptx_", "&ptx_")
         return f'softcard::mma("{_MMA[name]}", {results}, {", ".join(sources)});'

@@ -15,7 +15,7 @@ from .sources import kernel_sources
 from .tree import HASH_BYTES, Tree
 
 # 32 hashes an SM keep the bus busy through a read's latency.
-WARPS_AN_SM = 8
+_WARPS_AN_SM = 8
 _PATCH = 256  # Only the nodes over this many leaves are kept.
 _BLOCK_BYTES = 1024
 
@@ -42,16 +42,20 @@ class Hasher:
         module = load_tuned(device, "argon2.cu", {**shape, **tuning})
         self._seed, self._fill, self._tag = map(module.kernel, ("seed_hashes", "fill_hashes", "tag_hashes"))
         with contextlib.ExitStack() as owned:
-            self._randoms, self._seeds, self._memory, self.tags = (
+            planned = 2 * lanes * segment
+            randoms, uses, self._steps, self._seeds, self._memory, self.tags = (
                 owned.enter_context(device.alloc(size))
                 for size in (
-                    8 * 2 * lanes * segment,
+                    8 * planned,
+                    4 * planned,
+                    16 * planned,
                     batch * 2 * lanes * _BLOCK_BYTES,
                     4 * warps * kib * _BLOCK_BYTES,
                     batch * self._tag_bytes,
                 )
             )
-            module.kernel("draw_addresses")((2 * lanes, -(-segment // 512)), 32, self._randoms)
+            module.kernel("draw_addresses")((2 * lanes, -(-segment // 512)), 32, randoms)
+            module.kernel("plan_steps")(1, 1, randoms, uses, self._steps)
             self.close = owned.pop_all().close
 
     def hash(self, preimage: bytes, first: int, count: int, stream: Stream | None = None) -> None:
@@ -59,7 +63,7 @@ class Hasher:
         given = _Input((c_uint64 * 16).from_buffer_copy(preimage.ljust(128, b"\0")), len(preimage))
         many, seeds = c_uint32(count), self._seeds
         self._seed(-(-count * self._lanes // 32), 64, given, c_uint64(first), many, seeds, stream=stream)
-        self._fill(min(self._warps, count // 4), 32, many, self._randoms, seeds, self._memory, stream=stream)
+        self._fill(min(self._warps, count // 4), 32, many, self._steps, seeds, self._memory, stream=stream)
         self._tag(-(-count // 64), 64, seeds, many, c_uint32(self._tag_bytes), self.tags, stream=stream)
 
 
@@ -69,15 +73,13 @@ class Argon2:
         self._owned = contextlib.ExitStack()
         self._round = contextlib.ExitStack()
 
-    def prepare(
-        self, memory_kib: int, batch: int, warps_an_sm: int = WARPS_AN_SM, **tuning: int
-    ) -> tuple[dict[str, Any], bytes]:
+    def prepare(self, memory_kib: int, batch: int, **tuning: int) -> tuple[dict[str, Any], bytes]:
         """`batch` is a multiple of 256. Two are in flight, so that BLAKE2b runs while the bus is busy."""
         self.release()
         device, own = self._device, self._owned.enter_context
         self._kib, self._batch = memory_kib, batch
         fitting = device.free_bytes() // 3 // (4 * memory_kib * _BLOCK_BYTES)
-        warps = max(1, min(warps_an_sm * device.sm_count, fitting))
+        warps = max(1, min(_WARPS_AN_SM * device.sm_count, fitting))
         preimage = puzzles.leaf_preimage(bytes(32), memory_kib)
         self._hashers = [
             own(contextlib.closing(Hasher(device, preimage, batch, warps, tuning))) for _ in range(2)
