@@ -7,9 +7,7 @@
 """
 
 import argparse
-import contextlib
 import json
-import math
 import multiprocessing
 import os
 import secrets
@@ -30,6 +28,7 @@ from gpuwitness.catalog import profile_for
 from gpuwitness.challenges.bench import Atomics, Attention
 from gpuwitness.core.policy import Policy
 from gpuwitness.evidence.record import open_record
+from gpuwitness.hosts.bundle import Bundle, worker_sources
 from gpuwitness.hosts.link import ThreadLink
 from gpuwitness.hosts.session import Session, connect
 from gpuwitness.hosts.sim import bench_faults
@@ -38,12 +37,29 @@ from gpuwitness.verify.compare import compare
 from gpuwitness.worker import card
 from gpuwitness.worker.bench.card import CudaMachine
 from gpuwitness.worker.bench.feature import Bench
-from gpuwitness.worker.bench.jobs import JOBS
 from gpuwitness.worker.features import Features
 from gpuwitness.worker.nvidia import driver
 
 PROCESSES = multiprocessing.get_context("spawn")
 PART_S = 240
+ALSO_BARE = """
+import time
+from .bench.card import CudaMachine
+from .bench.feature import Bench
+
+class AlsoBare(Bench):
+    def repeat(self, batches, batch_s):
+        answer = super().repeat(batches, batch_s)
+        calls, started_s = batches * answer[0]["calls"], time.perf_counter()
+        for _ in range(calls):
+            self._job.run()
+        self._machine.finish()
+        with open({path!r}, "a") as file:
+            print((time.perf_counter() - started_s) / calls, file=file)
+        return answer
+
+FEATURES["bench"] = lambda device: AlsoBare(CudaMachine(device))
+"""
 
 
 class Setting(msgspec.Struct, frozen=True):
@@ -91,34 +107,21 @@ def table(setting):
     return result.verdict == "pass" and bool(repaired), {"repairs": repaired, "result": result}
 
 
-def timed(job, calls):
-    started_s = job.machine.finish()
-    for _ in range(calls):
-        job.run()
-    return job.machine.finish() - started_s
-
-
 def bare(setting):
-    """The table's calls in a plain loop, with no session, record or witness around them."""
-    with open_record(
-        next(filter(Path.exists, (setting.out / "table.gwr", setting.out / "rebuilt.gwr")))
-    ) as record:
-        traces = traces_by_card(record)[0]
-    machine, ratios = CudaMachine(driver.devices()[0]), {}
-    for trace in traces:
-        workload, shape = trace.output.workload, order(trace.output)
-        with contextlib.ExitStack() as owned:
-            job = JOBS[shape.pop("workload")](machine, owned, shape.pop("seed"), shape.pop("design"))
-            job.set_up(**shape)
-            calls = 1
-            while (took_s := timed(job, calls)) < setting.size.batch_s / 4:
-                calls *= 4
-            # One unbroken spell, as long as all of the table's batches.
-            calls = math.ceil(calls * setting.size.batches * setting.size.batch_s / took_s) or 1
-            took_s = timed(job, calls)
-        rate = figures.rate(record, workload, calls, took_s)
-        ratios[plan.name_of(workload)] = trace.figures.rate / rate
-    # The software card shares its cores, so a rehearsal does not judge the ratios.
+    """A benchmark whose worker also times each job in a plain loop, so that both have the same engine."""
+    times = setting.out / "bare-times.txt"
+    times.unlink(missing_ok=True)
+    source = worker_sources()["card.py"] + ALSO_BARE.format(path=str(times.absolute()))
+    with connect("local", bundle=Bundle(files={"card.py": source})) as session:
+        result = run_bench(session, Policy(), size=setting.size, out=setting.out / "bare.gwr")
+    with open_record(Path(result.record)) as record:
+        ratios = {
+            plan.name_of(trace.output.workload): trace.figures.rate
+            / figures.rate(record, trace.output.workload, 1, float(call_s))
+            for trace, call_s in zip(traces_by_card(record)[0], times.read_text().split(), strict=True)
+        }
+    if setting.simulated:  # Its record does not say so, and the software card shares its cores.
+        Path(result.record).unlink()
     return setting.simulated or all(abs(each - 1) <= 0.03 for each in ratios.values()), {"over bare": ratios}
 
 
