@@ -20,7 +20,7 @@ DUE = {
     "bench": ("pass", "repaired"),
     "leaks": ("pass", "varies"),
     "spilled": ("degraded", "alarm"),
-    "tenant-memory": ("degraded", "alarm"),
+    **{f"tenant-{probe}": ("degraded", "alarm") for probe in ("memory", "gemm", "vdf", "argon2")},
     "probe": ("pass", "intact"),
     "soak": ("pass", "intact"),
     "null-space": ("fail", "large-residual"),
@@ -30,7 +30,7 @@ DUE = {
 
 
 def named(path):
-    return f"{path.parent.name}/{path.stem}"
+    return str(path.relative_to(EXAMPLES).with_suffix(""))
 
 
 @pytest.mark.parametrize("path", RECORDS, ids=named)
@@ -39,6 +39,8 @@ def test_a_real_cards_record_gets_its_verdict(path):
     result = gpuwitness.verify(path)
     assert (result.verdict, result.simulated) == (verdict, False)
     assert {code, "intact"} <= {finding.code for finding in result.findings}
+    if path.stem.startswith("tenant"):  # It came after round 200.
+        assert (result.cards[0].alarms, 200 < result.cards[0].first_alarm_round <= 235) == (1, True)
 
 
 @pytest.mark.parametrize("path", RECEIPTS, ids=named)
@@ -53,7 +55,7 @@ def test_a_real_card_trained_as_predicted_at_every_step(path):
 
 @pytest.mark.parametrize("name", ["gpt", "llama", "resnet"])
 def test_this_cpu_redoes_a_real_cards_first_steps(name):
-    path = next(path for path in RECEIPTS if path.stem == name)
+    path = EXAMPLES / "receipts" / "h100" / f"{name}.gwr"
     result = gpuwitness.replay(path, script=EXAMPLES / "training" / f"{name}.py", steps=2)
     assert (result.verdict, result.agreed_steps) == ("pass", 2)
 
