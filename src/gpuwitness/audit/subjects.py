@@ -99,7 +99,8 @@ def _subject(index: int, card: Card, expected: list[catalog.Model], own: Profile
         said = f"The host reports '{printable(card.name)}', not the {expected[0].name} that was expected"
         if same_design:
             lesser = Verdict.DEGRADED if reported and _is_lesser(reported, expected[0]) else Verdict.PASS
-            verdict = lesser if reported else Verdict.INCONCLUSIVE
+            # With the right name and an odd size, the proof of its memory decides.
+            verdict = lesser if reported or expected[0].goes_by(card.name) else Verdict.INCONCLUSIVE
             findings.append(Finding("other-model", f"{said}, and is held to the latter.", verdict, index))
         else:
             verdict = Verdict.DEGRADED if reported or profile else Verdict.INCONCLUSIVE

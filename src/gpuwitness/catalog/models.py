@@ -48,6 +48,9 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     def memory_mib(self) -> int:
         return min(self.memory_sizes_mib)
 
+    def goes_by(self, reported_name: str) -> bool:
+        return _plain(reported_name) in map(_plain, self.reported_names)
+
     def nearest_memory_mib(self, reported_mib: float) -> int:
         return min(self.memory_sizes_mib, key=lambda size: abs(size - reported_mib))
 
@@ -71,10 +74,9 @@ def models() -> tuple[Model, ...]:
 
 def identify(reported_name: str, memory_mib: float) -> Model | None:
     """The model with just this name and about this much memory. A near name is another card."""
-    name = _plain(reported_name)
     for model in models():
         size = model.nearest_memory_mib(memory_mib)
-        if name in map(_plain, model.reported_names) and abs(memory_mib - size) <= _MEMORY_MARGIN * size:
+        if model.goes_by(reported_name) and abs(memory_mib - size) <= _MEMORY_MARGIN * size:
             return model
     return None
 
