@@ -55,6 +55,8 @@ def _(result: Inspection) -> Iterator[RenderableType]:
     shares = ", ".join(f"{percent(share)} {name}" for name, share in result.precisions.items())
     yield Text(f"\nMultiply-adds: {shares or 'none'}.", "bold")
     yield from _shares(result.products)
+    if "tf32" in result.precisions:
+        yield Text("The tf32 share is an upper bound: a library may keep some of it in float32.")
     if result.reduced_reductions:
         yield Text("\nPartial sums that may be rounded to 16 bits:", "bold")
         yield from _shares(result.reduced_reductions)
