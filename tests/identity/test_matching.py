@@ -127,6 +127,14 @@ def test_cards_that_shaped_the_matcher_are_also_scored_apart():
     assert "other 5 alone give an accuracy of 1.000" in note.message
 
 
+@pytest.mark.parametrize(("twin", "verdict"), [(50, "pass"), (0, "degraded")])
+def test_enough_other_cards_are_scored_alone_but_no_false_match_is_left_out(twin, verdict):
+    others = [label(of(card), f"{card:012x}") for card in range(12) for _ in range(2)]
+    result = evaluate([*others, *(label(of(twin), "312ce05e4d19") for _ in range(2))])
+    assert (result.cards, result.accuracy, result.verdict) == (12, 1, verdict)
+    assert "With them, all 13" in result.findings[-1].message
+
+
 def test_evaluation_sees_wrong_labels():
     labelled = [label(of(card), f"{card:012x}") for card in range(12) for _ in range(3)]
     good = evaluate(labelled)

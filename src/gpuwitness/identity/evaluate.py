@@ -105,24 +105,35 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
         findings.append(Finding("no-picture", "Nothing could be scored, so no picture was drawn."))
     result = _figures(scored) if scored else Evaluation(verdict=Verdict.PASS)
     findings[:0] = _judge(result, max((len(set(each.labels)) for each in scored), default=0), bool(distinct))
-    findings += _held_out(distinct)
     simulated = any(reading.simulated for reading in distinct.values())
-    return msgspec.structs.replace(
-        result, verdict=verdict_of(findings), findings=tuple(findings), simulated=simulated
-    )
+    return _held_out(_with(msgspec.structs.replace(result, simulated=simulated), findings), distinct)
 
 
-def _held_out(readings: dict[tuple[str, str], Reading]) -> Iterator[Finding]:
+def _with(result: Evaluation, findings: list[Finding]) -> Evaluation:
+    return msgspec.structs.replace(result, verdict=verdict_of(findings), findings=tuple(findings))
+
+
+def _held_out(whole: Evaluation, readings: dict[tuple[str, str], Reading]) -> Evaluation:
+    """Once they are enough for a verdict, only the cards that did not shape the matcher are scored."""
     if not (seen := _SEEN_IN_DESIGN & {card for card, _ in readings}):
-        return
+        return whole
     rest = evaluate(population.label(each, card) for (card, _), each in readings.items() if card not in seen)
-    alone = (
-        f"The other {rest.cards} alone give an accuracy of {rest.accuracy:.3f}, an AUC of {rest.auc:.4f} "
-        f"and {rest.false_matches} false matches."
-        if rest.cards
-        else "Too few others are here to score apart."
-    )
-    yield Finding("in-sample", f"{len(seen)} of the cards shaped the matcher, and so flatter it. {alone}")
+    shaped = f"{len(seen)} of the cards shaped the matcher"
+    if any(each.code == "too-few-cards" for each in rest.findings):
+        alone = (
+            f"The other {rest.cards} alone give {_briefly(rest)}"
+            if rest.cards
+            else "Too few others are here to score apart"
+        )
+        return _with(whole, [*whole.findings, Finding("in-sample", f"{shaped}, and so flatter it. {alone}.")])
+    message = f"{shaped}, and are not scored. With them, all {whole.cards} give {_briefly(whole)}."
+    verdict = Verdict.DEGRADED if whole.false_matches else Verdict.PASS
+    return _with(rest, [*rest.findings, Finding("in-sample", message, verdict)])
+
+
+def _briefly(result: Evaluation) -> str:
+    shares = f"an accuracy of {result.accuracy:.3f}, an AUC of {result.auc:.4f}"
+    return f"{shares} and {result.false_matches} false matches"
 
 
 def _score(readings: list[Reading], labels: Array) -> _Scored | None:
