@@ -157,9 +157,10 @@ def test_a_signer_cannot_leave_out_a_rebuild_that_differs(run, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "verdict"), [("bench-1", "pass"), ("soak-1", "fail"), ("products-1", "pass")]
+    ("name", "verdict"),
+    [("bench-1", "pass"), ("bench-2", "pass"), ("soak-1", "fail"), ("products-1", "pass")],
 )
-def test_records_of_the_first_format_still_verify(name, verdict):
+def test_stored_records_still_verify(name, verdict):
     result = gpuwitness.verify(SAMPLES / f"{name}.gwr", allow_simulated=True)
     assert result.verdict == verdict
     assert "intact" in {finding.code for finding in result.findings}

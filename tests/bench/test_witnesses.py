@@ -267,3 +267,12 @@ def test_attention_with_its_weights_tipped_by_a_last_place_is_only_near(run):
 def test_a_soak_that_ends_early_does_not_pass(run):
     card = lying("soak", lambda value, body: (value | {"samples": value["samples"][:1]}, body))
     assert codes(run(card, soak_s=3)) == {"unproven"}
+
+
+def test_a_slow_batch_counts_in_the_rate(run):
+    def dips(value, body):
+        first, *rest = value["durations_s"]
+        return value | {"durations_s": [first * (len(rest) + 2), *rest]}, body
+
+    steady, dipping = (run(card, workloads=[TINY]) for card in (Card(), lying("repeat", dips)))
+    assert dipping.cards[0].measurements[0].rate == pytest.approx(steady.cards[0].measurements[0].rate / 2)
