@@ -77,6 +77,15 @@ def test_output_that_cannot_be_written_never_exits_as_fail(flags, tmp_path):
         assert check("unwritten.gwr", unwritable) == 2
 
 
+def test_ctrl_c_names_the_record_that_was_kept(monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gpuwitness.audit.check.ask_links", interrupt)
+    ran = gpuwitness("check", "sim:honest", "--quick", "--out", "cut.gwr")
+    assert (ran.code, "kept in cut.gwr" in ran.err, (tmp_path / "cut.gwr").exists()) == (130, True, True)
+
+
 def test_a_cards_name_stays_text(monkeypatch):
     card = Card(name="[bold]\x1b[2J\u202eH100\nVerdict: pass")
     monkeypatch.setitem(CASES, "rude", functools.partial(Host, [card], cases.FEATURES, lambda _: 0.001))

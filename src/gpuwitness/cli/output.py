@@ -62,6 +62,9 @@ def run(job: Callable[["Progress"], "Result"], as_json: bool) -> NoReturn:
             result = job(progress)
     except WitnessError as error:
         result = Result(verdict=error.verdict, findings=(error.finding,))
+    except KeyboardInterrupt as interrupt:
+        write(sys.stderr, " ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]) + "\n")
+        raise
     finish(result, as_json)
 
 

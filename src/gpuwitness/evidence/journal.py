@@ -115,13 +115,15 @@ class Journal:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._lock:
             try:
-                if error_type is None:
+                if error is None:
                     self.seal()
                 elif not self._sealed:
                     self._abandon()
+                if self._sealed and isinstance(error, KeyboardInterrupt):
+                    error.add_note(f"What was done is kept in {self.path}.")
             finally:
                 with suppress(OSError):
                     self._log.close()
