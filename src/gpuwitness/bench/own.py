@@ -256,7 +256,7 @@ class Witness:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._journal.__exit__(kind)
+        self._journal.__exit__(kind, error, trace)
         if kind is None:
             result = _decide(self._journal, self._policy)
             self.result = msgspec.structs.replace(result, record=str(self._journal.path))
