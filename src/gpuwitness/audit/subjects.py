@@ -98,9 +98,7 @@ def _subject(index: int, card: Card, expected: list[catalog.Model], own: Profile
         model = expected[0] if same_design else reported
         said = f"The host reports '{printable(card.name)}', not the {expected[0].name} that was expected"
         if same_design:
-            lesser = Verdict.DEGRADED if reported and _is_lesser(reported, expected[0]) else Verdict.PASS
-            # With the right name and an odd size, the proof of its memory decides.
-            verdict = lesser if reported or expected[0].goes_by(card.name) else Verdict.INCONCLUSIVE
+            verdict = _stand_in(card, reported, expected[0])
             findings.append(Finding("other-model", f"{said}, and is held to the latter.", verdict, index))
         else:
             verdict = Verdict.DEGRADED if reported or profile else Verdict.INCONCLUSIVE
@@ -118,6 +116,14 @@ def _subject(index: int, card: Card, expected: list[catalog.Model], own: Profile
         findings.append(note)
     findings += _standing(index, card, model, profile)
     return Subject(index, card, model, profile, tuple(findings), own_designs)
+
+
+def _stand_in(card: Card, reported: catalog.Model | None, sold: catalog.Model) -> Verdict:
+    """The best that another model of the sold design can get."""
+    if reported:
+        return Verdict.DEGRADED if _is_lesser(reported, sold) else Verdict.PASS
+    # With the right name and an odd size, the proof of its memory decides.
+    return Verdict.PASS if sold.goes_by(card.name) else Verdict.INCONCLUSIVE
 
 
 def _is_lesser(model: catalog.Model, other: catalog.Model) -> bool:

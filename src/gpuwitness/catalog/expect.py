@@ -72,16 +72,17 @@ def _advice(readings: list[tuple[int | None, str]]) -> str:
         re.sub(_BRANDS, "", _squeezed(each)): each
         for each in (*families, *(model.name for model in models()))
     }
-    named = [family for family in families if re.sub(_BRANDS, "", _squeezed(family)) in typed]
-    if len(set(named) - {"L4"}) > 1:
+    # "L4" is also the start of other cards' names.
+    named = [each for each in families if each != "L4" and re.sub(_BRANDS, "", _squeezed(each)) in typed]
+    if len(named) > 1:
         return "names more than one model; expect one model a host, or leave --expect out."
     # The letter O for a zero is the commonest slip, and too far for difflib in so short a name.
     scores = {key: difflib.SequenceMatcher(None, typed.replace("o", "0"), key).ratio() for key in known}
     best = max(scores, key=scores.__getitem__)
     advice = f"write it like 8xH100, with one of {', '.join(families)},"
-    if named and named != ["L4"]:
+    if named:
         # A guess at the variant could name a weaker card.
-        variants = (model.name for model in models() if model.family == max(named, key=len))
+        variants = (model.name for model in models() if model.family in named)
         advice = f"write a count, an x and one of {', '.join(variants)},"
     elif scores[best] >= _NEAR:
         suggestion = f"{count}x {known[best]}" if count else known[best]

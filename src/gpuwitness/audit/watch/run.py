@@ -86,7 +86,7 @@ class _Watch:
         self._tally = Tally(request, settings, inventory, session.simulated)
         self._size, self._clock = size_for(session.simulated), session.clock
         self._winners = settings.winners if settings.lottery else 0
-        self._least_s = 4 * _LOOKS_S / settings.slowdown if settings.lottery else 0
+        self._least_lottery_s = 4 * _LOOKS_S / settings.slowdown if settings.lottery else 0
         self._began_ns, self._asleep_ns = self._clock.now_ns(), clock.asleep_ns()
         self._duration_s = settings.round_s
         self._workloads: dict[int, Workload] = {}
@@ -157,7 +157,7 @@ class _Watch:
         difficulty = settings.difficulty or min(max(1, fitting), limits.LOTTERY_DIFFICULTY)
         deadline = track.pace.lottery(work / workload.tree_leaves * 2**difficulty, self._winners, settings)
         if settings.difficulty and not self.session.simulated:
-            require_fair_length(difficulty, deadline.usual_s, self._least_s)
+            require_fair_length(difficulty, deadline.usual_s, self._least_lottery_s)
         terms = lottery.Terms(difficulty, self._winners, None)
         if settings.lottery == "fixed-time":
             terms = lottery.Terms(difficulty, 2 * self._winners, deadline.allowed_s)
@@ -197,7 +197,9 @@ class _Watch:
         free = _free_bytes(examiner, (each.card.index for each in tracks if not each.wrong))
         if not self._workloads and settings.probe != "memory":
             least_s = _ROUND_TRIPS * examiner.round_trip_ns([*free]) / NS_PER_S
-            self._duration_s = min(max(settings.round_s, self._least_s, least_s), limits.WATCH_ROUND_S)
+            self._duration_s = min(
+                max(settings.round_s, self._least_lottery_s, least_s), limits.WATCH_ROUND_S
+            )
         keys = {}
         if settings.probe == "memory":
             keys = self._bind(examiner, free)
