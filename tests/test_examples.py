@@ -53,9 +53,10 @@ def test_a_real_card_trained_as_predicted_at_every_step(path):
     assert path.stat().st_size < 300_000
 
 
+@pytest.mark.parametrize("card", ["h100", "version-1/h200"])
 @pytest.mark.parametrize("name", ["gpt", "llama", "resnet"])
-def test_this_cpu_redoes_a_real_cards_first_steps(name):
-    path = EXAMPLES / "receipts" / "h100" / f"{name}.gwr"
+def test_this_cpu_redoes_a_real_cards_first_steps(name, card):
+    path = EXAMPLES / "receipts" / card / f"{name}.gwr"
     result = gpuwitness.replay(path, script=EXAMPLES / "training" / f"{name}.py", steps=2)
     assert (result.verdict, result.agreed_steps) == ("pass", 2)
 
