@@ -196,3 +196,9 @@ def test_a_dropped_connection_is_seen_and_a_new_session_works(sshd):
         )
     with reach(server.url) as session:
         assert carries_every_byte(session)
+
+
+def test_an_echo_of_the_greeting_is_not_taken_for_the_hosts_last_words(sshd):
+    echoes_last = 'read -r line; echo This account is for file transfer only; echo "$line"'
+    error = refusal(sshd(f"ForceCommand {echoes_last}").url)
+    assert (error.code, "(This account is for file transfer only)" in error.message) == ("no-shell", True)

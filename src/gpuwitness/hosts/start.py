@@ -106,7 +106,9 @@ class _Dialogue:
         self._expect("serving", deadline_ns)
 
     def failure(self, silent: bool) -> Exception:
-        errors, output = (text.decode(errors="replace") for text in (self._link.errors, self._text))
+        # A terminal echoes the greeting, before or after the host's own words.
+        said = self._text.replace(scripts.greeting(self._token).strip(), b"")
+        errors, output = (text.decode(errors="replace") for text in (self._link.errors, said))
         if not self._has_shell:
             return NoShell(errors, output, self._link.exit_status, silent)
         reason = f"no answer in {limits.WORKER_START_S} s" if silent else last_words(errors, output)
