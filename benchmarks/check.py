@@ -12,12 +12,14 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import msgspec
 
@@ -118,20 +120,31 @@ def sustained(device: driver.Device, launch: Callable[[], None], duration_s: flo
 
 
 @contextlib.contextmanager
-def products(inputs: str) -> Iterator[tuple[driver.Device, Callable[[], None], float]]:
-    device, feature, side = driver.devices()[0], Gemm(driver.devices()[0]), size.REAL.sides[0]
-    depth = size.REAL.row_bytes // shapes.INPUTS[inputs].code_bytes
+def products(inputs: str, row_bytes: int = size.REAL.row_bytes) -> Iterator[tuple[Gemm, float]]:
+    feature, side = Gemm(driver.devices()[0]), size.REAL.sides[0]
+    depth = row_bytes // shapes.INPUTS[inputs].code_bytes
     feature.prepare(inputs, side, depth, 1, None, strict=False)
-    yield device, lambda: feature._multiply(feature._b[0]), 2 * side * side * depth / 1e12
+    yield feature, 2 * side * side * depth / 1e12
     feature.release()
 
 
+def multiplying(feature: Gemm, duration_s: float) -> float:
+    return sustained(feature._device, lambda: feature._multiply(feature._b[0]), duration_s)
+
+
 def bare_rates() -> dict[str, float]:
-    """cuBLASLt's fastest engine, exact or not, on the round's inputs; and a plain read of random bytes."""
-    rates = {}
-    for figure, inputs in (("tflops", "bf16"), ("fp8_tflops", "e4m3")):
-        with products(inputs) as (device, launch, tflop):
-            rates[figure] = tflop * sustained(device, launch, SUSTAIN_S)
+    """cuBLASLt's fastest engine, exact or not, on the round's inputs; and a plain read of random bytes.
+
+    In bf16 it is the better of the round's own depth and the library's best.
+    """
+    device, rates = driver.devices()[0], {}
+    for figure, *shape in (
+        ("tflops", "bf16"),
+        ("tflops", "bf16", size.REAL.deep_row_bytes),
+        ("fp8_tflops", "e4m3"),
+    ):
+        with products(*shape) as (feature, tflop):
+            rates[figure] = max(rates.get(figure, 0), tflop * multiplying(feature, SUSTAIN_S))
     read = device.load("read.cu", {"read.cu": READ}).kernel("read_all")
     piece = os.urandom(64 << 20)
     with device.alloc(READ_BYTES) as data, device.alloc(4) as out:
@@ -142,9 +155,9 @@ def bare_rates() -> dict[str, float]:
 
 
 def computing(ready: Event) -> None:
-    with products("bf16") as (device, launch, _):
+    with products("bf16") as (feature, _):
         ready.set()
-        sustained(device, launch, 120)
+        multiplying(feature, 120)
 
 
 def holding(ready: Event) -> None:
@@ -177,7 +190,10 @@ def figures(out: Path) -> Runs:
 
 
 def quick(out: Path) -> Runs:
-    yield "quick", "pass", typed_check(out / "quick.gwr", "--quick")
+    """On a new host, where NVRTC has cached nothing, and then again."""
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, CUDA_CACHE_PATH=cache):
+        for name in ("quick", "quick again"):
+            yield name, "pass", typed_check(out / f"{name.replace(' ', '-')}.gwr", "--quick")
 
 
 def cheats(out: Path) -> Runs:

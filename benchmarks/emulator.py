@@ -59,13 +59,13 @@ def against_blas(name: str, a: np.ndarray, b: np.ndarray, format: str = "bf16") 
 
 def verifier_tiles() -> None:
     """What one card's `gemm` rounds ask of the verifier, on codes that span eight binades."""
-    bf16 = (RANDOM.integers(0, 2**16, (2, 8, 32768), np.uint16) & 0x83FF) + (123 << 7)
+    bf16 = (RANDOM.integers(0, 2**16, (2, 8, 49152), np.uint16) & 0x83FF) + (123 << 7)
     e4m3 = (RANDOM.integers(0, 2**8, (2, 8, 65536), np.uint8) & 0xBF) + (3 << 3)
     bf16_s, e4m3_s = best_s(
         lambda: [matmul_codes(*bf16, "hopper", "bf16") for _ in range(704)],
         lambda: [matmul_codes(*e4m3, "hopper", "e4m3") for _ in range(256)],
     )
-    print(f"  704 bf16 tiles of 8x8x32768: {bf16_s:.2f} s; 256 e4m3 tiles of 8x8x65536: {e4m3_s:.2f} s")
+    print(f"  704 bf16 tiles of 8x8x49152: {bf16_s:.2f} s; 256 e4m3 tiles of 8x8x65536: {e4m3_s:.2f} s")
 
 
 def one_path() -> None:

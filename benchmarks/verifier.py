@@ -20,7 +20,7 @@ def main() -> None:
         if name == "memory":
             workload = plan.memory(card, os.urandom(32), REAL, free_bytes, 4)
         else:
-            workload = plan.gemm(card, name, REAL, free_bytes, 4)
+            workload = plan.gemm(card, name, REAL, free_bytes, 4, deep=True)
         roots, started_s = os.urandom(32 * workload.trees), time.process_time()
         leaves = list(
             workload.leaves(picked(workload, roots, Opening(fresh_nonce(), plan.DRAWS[name])), roots)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import msgspec
 
@@ -30,6 +30,7 @@ from gpuwitness.identity.visit import visit
 from gpuwitness.worker.shapes import CHUNK_BYTES
 
 STEPS = 7
+_KERNELS = ("gemm.cu", "memory.cu", "die.cu")
 _FIGURES = {"gemm": "tflops", "fp8": "fp8_tflops", "memory": "bandwidth_gbs"}
 
 
@@ -54,14 +55,21 @@ def run_check(
     )
     with Journal(out, CHECK, simulated=session.simulated) as journal:
         progress("Starting the cards", 1, STEPS)
-        inventory = take_inventory(session)
+        inventory = take_inventory(session, _KERNELS)
         journal.observe("request", request)
         journal.observe("inventory", inventory)
         check = _Check(Examiner(session, journal), subjects(request, inventory), quick, progress)
         check.challenge()
-        check.describe(inventory, listings)
-        session.close()
-        check.recompute(policy)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            # A fleet recomputes at a priority too low to serve a host at, so there that waits.
+            if listings is None:
+                check.recompute(pool)
+            check.describe(inventory, listings)
+            session.close()
+            progress("Recomputing on the CPU", 6, STEPS)
+            if listings is not None:
+                check.recompute(pool)
+        check.reduce(policy)
         result = decide(journal, policy)
     return msgspec.structs.replace(result, record=str(journal.path))
 
@@ -75,6 +83,7 @@ class _Check:
         self._size = size_for(examiner.session.simulated)
         self._rounds: dict[str, Round] = {}
         self._scans: list[Entry] = []
+        self._checks: dict[str, list[Future[Entry]]] = {}
         self._free_bytes = self._ask_free_bytes([card.index for card in cards])
         round_trip_s = examiner.round_trip_ns([*self._free_bytes]) / NS_PER_S
         self._durations_s = plan.durations_s(quick, round_trip_s)
@@ -97,17 +106,16 @@ class _Check:
         ask_links(session, self._journal, cards)
         visit(session, self._journal, inventory, cards, listings)
 
-    def recompute(self, policy: Policy) -> None:
-        self._progress("Recomputing on the CPU", 6, STEPS)
+    def recompute(self, pool: Executor) -> None:
+        for name, each in self._rounds.items():
+            self._checks[name] = [pool.submit(self._check_leaves, each, card) for card in each.openings]
+
+    def reduce(self, policy: Policy) -> None:
         journal = self._journal
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            checks = {
-                name: [pool.submit(self._check_leaves, each, card) for card in each.openings]
-                for name, each in self._rounds.items()
-            }
         for name, each in self._rounds.items():
             needs = {card: self._cards[card].needed_rate(name, policy) for card in each.openings}
-            rates = journal.reduce("rates/1", [each.timing, *(done.result() for done in checks[name])], needs)
+            checks = (done.result() for done in self._checks[name])
+            rates = journal.reduce("rates/1", [each.timing, *checks], needs)
             for card in rates.value:
                 unknown = name == "gemm" and self._cards[int(card)].profile is None
                 figure = "integer_tops" if unknown else _FIGURES[name]
@@ -133,7 +141,9 @@ class _Check:
     def _gemm(self, name: str, cards: list[int]) -> None:
         duration_s = self._durations_s[name]
         workloads = {
-            card: plan.gemm(self._cards[card], name, self._size, self._free_bytes[card], duration_s)
+            card: plan.gemm(
+                self._cards[card], name, self._size, self._free_bytes[card], duration_s, deep=True
+            )
             for card in cards
         }
         orders = {card: plan.gemm_set_up(self._cards[card], each) for card, each in workloads.items()}

@@ -39,14 +39,19 @@ def timeout_s(duration_s: float) -> float:
     return 12 * duration_s + 30
 
 
-def gemm(card: Subject, round_name: str, size: Size, free_bytes: int, duration_s: float) -> Gemm:
+def gemm(
+    card: Subject, round_name: str, size: Size, free_bytes: int, duration_s: float, deep: bool = False
+) -> Gemm:
+    """A `deep` round spends less of the card's time on hashing, and more of the CPU's on each leaf."""
+    row_bytes = size.deep_row_bytes if deep and round_name == "gemm" else size.row_bytes
+
     def fits(side: int) -> bool:
         # The inputs and the output, and a quarter more for the trees and the library.
-        return 1.25 * side * ((1 + size.panels) * size.row_bytes + 4 * side) + _SPARE_BYTES <= free_bytes
+        return 1.25 * side * ((1 + size.panels) * row_bytes + 4 * side) + _SPARE_BYTES <= free_bytes
 
     side = next(filter(fits, size.sides), size.sides[-1])
     inputs = card.inputs(round_name)
-    depth = size.row_bytes // shapes.INPUTS[inputs].code_bytes
+    depth = row_bytes // shapes.INPUTS[inputs].code_bytes
     band_tflop = 2 * size.panels * side**2 * depth * size.gemm_scale / 1e12
     return Gemm(
         nonce=fresh_nonce(),

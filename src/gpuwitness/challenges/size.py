@@ -15,6 +15,11 @@ class Size(msgspec.Struct, frozen=True, kw_only=True):
     read_scale: int = 1
     table_scale: int = 1
 
+    @property
+    def deep_row_bytes(self) -> int:
+        """For a check's 16-bit round. Another half would prove 1.4% more, and cost the CPU too much."""
+        return self.row_bytes * 3 // 2
+
 
 # cuBLASLt sustains its best one-chain rate on an H100 at 16384 x 16384 x 32768 in bf16.
 REAL = Size(sides=(16384, 8192, 4096), row_bytes=65536, panels=4, lanes=65536)

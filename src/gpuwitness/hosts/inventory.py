@@ -1,5 +1,6 @@
 """What a host says that it has. All of it is a claim."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -33,12 +34,15 @@ class State(msgspec.Struct, frozen=True):
     free_bytes: Annotated[int, msgspec.Meta(ge=0, le=limits.CARD_MIB * limits.MIB)]
 
 
-def take_inventory(session: Session) -> Inventory:
-    """Raises WitnessError if the host has no card to offer, or no compiler for any."""
+def take_inventory(session: Session, ahead: Sequence[str] = ()) -> Inventory:
+    """Raises WitnessError if the host has no card to offer, or no compiler for any.
+
+    The host goes on to compile the kernel files `ahead`, beside the requests that follow.
+    """
     reply = session.ask("inventory", {None: {}}, Inventory, timeout_s=limits.PREPARE_S).replies[None]
     if isinstance(reply, Refused):
         raise WitnessError(reply.code, reply.message)
-    everyone: dict[int, object] = {card: {} for card in range(len(reply.value.cards))}
+    everyone: dict[int, object] = {card: {"ahead": ahead} for card in range(len(reply.value.cards))}
     replies = session.ask("card.load", everyone, object, timeout_s=limits.PREPARE_S).replies
     refusals = [each for each in replies.values() if isinstance(each, Refused)]
     if len(refusals) == len(everyone):

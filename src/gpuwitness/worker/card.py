@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .bench.card import bench_on
@@ -14,6 +16,7 @@ from .links import Links
 from .memory import Memory
 from .nvidia import driver, nvml
 from .probe import Probe
+from .refusal import Refusal
 from .watch import Watch
 
 
@@ -21,8 +24,10 @@ class Status:
     def __init__(self, device: driver.Device) -> None:
         self._device = device
 
-    def load(self) -> tuple[dict[str, Any], bytes]:
-        """Finds out a host with no compiler before anything is recorded."""
+    def load(self, ahead: Sequence[str] = ()) -> tuple[dict[str, Any], bytes]:
+        """Finds out a host with no compiler before anything is recorded, and starts on the files `ahead`."""
+        for file_name in ahead:
+            threading.Thread(target=self._compile_ahead, args=(file_name,), daemon=True).start()
         self._device.load("tree.cu")
         return {}, b""
 
@@ -31,6 +36,10 @@ class Status:
 
     def state(self) -> tuple[dict[str, Any], bytes]:
         return {**nvml.status(self._device.uuid), "free_bytes": self._device.free_bytes()}, b""
+
+    def _compile_ahead(self, file_name: str) -> None:
+        with contextlib.suppress(Refusal):  # The request that needs the file meets the same, and reports it.
+            self._device.compile(file_name)
 
 
 FEATURES: dict[str, Callable[[driver.Device], object]] = {

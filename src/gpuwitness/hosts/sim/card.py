@@ -2,7 +2,7 @@
 
 import random
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -46,7 +46,7 @@ class Status:
     def __init__(self, card: Card) -> None:
         self._card = card
 
-    def load(self) -> Answer:
+    def load(self, ahead: Sequence[str] = ()) -> Answer:
         return {"modelled_s": self._card.load_s}, b""
 
     def ping(self) -> Answer:

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import math
 import struct
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +25,7 @@ from gpuwitness.training.machines.plans import Plan
 from gpuwitness.training.machines.recipes import Recipes
 from gpuwitness.training.receipt import PROFILES
 from gpuwitness.worker.nvidia.driver import Buffer, Device, Kernel
+from gpuwitness.worker.nvidia.timing import launch_s
 from gpuwitness.worker.refusal import Refusal
 from gpuwitness.worker.sources import kernel_sources
 
@@ -193,14 +193,9 @@ class Card(Machine):
     def fastest_first(self, kernels: Sequence[Stock], *addresses: int) -> Sequence[Stock]:
         def took_s(kernel: Stock) -> float:
             try:
-                kernel(*addresses)  # This run loads its code.
+                return launch_s(self._device, lambda: kernel(*addresses))
             except WitnessError:
                 return math.inf
-            self._device.synchronize()
-            started_s = time.perf_counter()
-            kernel(*addresses)
-            self._device.synchronize()
-            return time.perf_counter() - started_s
 
         return sorted(kernels, key=took_s) if len(kernels) > 1 else kernels
 

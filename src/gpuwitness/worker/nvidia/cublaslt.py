@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import time
 from ctypes import byref, c_float, c_int, c_int8, c_int32, c_uint32, c_uint64, c_void_p, sizeof
 from typing import Any
 
 from ..refusal import Refusal
 from . import abi, libraries
 from .driver import Device, Stream
+from .timing import launch_s
 
 Algorithm = abi.cublasLtMatmulAlgo_t
 
@@ -92,20 +92,11 @@ class Product:
             candidates = self.algorithms()
         timed, refusal = [], None
         for algorithm in candidates:
+            launch = functools.partial(self.run, algorithm, a_address, b_address, c_address)
             try:
-                self.run(algorithm, a_address, b_address, c_address)  # This run loads its code.
+                timed.append((launch_s(self._device, launch, trial_s), algorithm))
             except Refusal as error:
                 refusal = error
-                continue
-            self._device.synchronize()
-            calls, took_s = 0, 0.0
-            while len(candidates) > 1 and took_s <= trial_s:
-                calls, started_s = 2 * calls or 1, time.perf_counter()
-                for _ in range(calls):
-                    self.run(algorithm, a_address, b_address, c_address)
-                self._device.synchronize()
-                took_s = time.perf_counter() - started_s
-            timed.append((took_s / max(calls, 1), algorithm))
         if refusal and not timed:
             raise refusal
         return [algorithm for _, algorithm in sorted(timed, key=lambda each: each[0])]

@@ -154,15 +154,18 @@ class Device:
         self.cuda.call("cuMemcpyPeerAsync", *ends, source.size, None)
 
     def load(self, file_name: str, sources: Mapping[str, str] | None = None) -> Module:
-        """Compiles one of `sources`, by default the worker's own kernels, with the rest as headers."""
-        architecture = 10 * self.capability[0] + self.capability[1]
-        compiler = nvrtc.compiler_for(architecture, self.cuda.major(), self.cuda.chosen)
-        image = compiler.compile(file_name, kernel_sources() if sources is None else sources, architecture)
+        image = self.compile(file_name, sources)
         with self._lock:
             if image not in self._modules:
                 self.bind()
                 self._modules[image] = Module(self, self.cuda.get(c_void_p, "cuModuleLoadData", image))
             return self._modules[image]
+
+    def compile(self, file_name: str, sources: Mapping[str, str] | None = None) -> bytes:
+        """Compiles one of `sources`, by default the worker's own kernels, with the rest as headers."""
+        architecture = 10 * self.capability[0] + self.capability[1]
+        compiler = nvrtc.compiler_for(architecture, self.cuda.major(), self.cuda.chosen)
+        return compiler.compile(file_name, kernel_sources() if sources is None else sources, architecture)
 
     def _attribute(self, attribute: int) -> int:
         return int(self.cuda.get(c_int, "cuDeviceGetAttribute", attribute, self._handle))

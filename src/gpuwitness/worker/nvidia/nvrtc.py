@@ -16,7 +16,6 @@ from . import abi, libraries
 _OPTIONS = ("--std=c++17", "--fmad=false")
 _LOG_CHARACTERS = 2000
 
-# Card threads all want the same file at the same moment: the first compiles, and the rest wait.
 _lock = threading.Lock()
 
 
@@ -27,6 +26,7 @@ class Compiler:
         self._library = library
         self._path = Path(path)
         self._images: dict[object, bytes] = {}
+        self._locks: dict[object, threading.Lock] = {}
         count = c_int()
         self._call("nvrtcGetNumSupportedArchs", byref(count))
         architectures = (c_int * count.value)()
@@ -40,7 +40,9 @@ class Compiler:
         else:
             target, form = f"compute_{max(a for a in self.architectures if a < architecture)}", "PTX"
         key = (file_name, target, frozenset(sources.items()))
-        with _lock:
+        # Card threads all want the same file at the same moment: the first compiles, and the rest wait.
+        # NVRTC lets different programs compile at once.
+        with self._locks.setdefault(key, threading.Lock()):
             if key not in self._images:
                 self._images[key] = self._compile(file_name, sources, target, form)
             return self._images[key]
