@@ -24,13 +24,13 @@ from gpuwitness.identity import matching, population
 from gpuwitness.identity.reading import take_readings
 
 PADS_MIB = (0, 333, 1500)
-# What gets a new address at each call, and what is allocated first. The first is as published. The second
-# shows what the allocation alone does, within one process; the others average over L2 slices.
+# The first is as published. The second shows what the allocation alone does, within one process. The rest
+# average over L2 slices, and the last, which `leaks` uses, also over the SM that gets the first block.
 VARIANTS = {
-    "fixed": {"moving": "nothing"},
-    "shifted": {"moving": "nothing", "pad_mib": 37},
-    "output": {"moving": "output"},
-    "all": {"moving": "all"},
+    "fixed": {"moving": "nothing", "stirred": False},
+    "shifted": {"moving": "nothing", "stirred": False, "pad_mib": 37},
+    "output": {"moving": "output", "stirred": False},
+    "all": {"moving": "all", "stirred": False},
     "stirred": {"moving": "output", "stirred": True},
 }
 HOLD = """

@@ -21,6 +21,7 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
+import torch
 from training import EXAMPLES, GPT, SEEDS, losses_in, step_s, stock, stretches
 
 import gpuwitness
@@ -73,6 +74,21 @@ def speed(out):
     return figures | {"operators_ms": {name: round(ms, 2) for name, ms in spent_ms.most_common()}}
 
 
+def kernels(out):
+    """The card's own time in a step, by kernel: what `record` would take if the host cost nothing."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        gpuwitness.record(GPT, [*GPT2.split(), f"--steps={TIMED_STEPS}"], out=out)
+    ran = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+    ran.sort(key=lambda each: each.time_range.start)
+    # A step ends with the digest of its state. One more, of the weights, ends the run.
+    ends = [at for at, each in enumerate(ran) if each.name == "digest"]
+    spent_ms = collections.Counter()
+    for each in ran[ends[-2 - PROFILED_STEPS] : ends[-2]]:
+        spent_ms[each.name] += each.time_range.elapsed_us() / 1000 / PROFILED_STEPS
+    by_kernel = {name: round(ms, 2) for name, ms in spent_ms.most_common()}
+    return {"card_ms": spent_ms.total(), "kernels_ms": by_kernel}
+
+
 def curve(out):
     """Stock PyTorch on the card, beside the losses that the GPT's run printed."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -93,6 +109,7 @@ def jobs(options):
             {"against": sample},
         )
     yield "speed", speed, (), {}
+    yield "kernels", kernels, (), {}
     for name, (script, arguments) in RUNS.items():
         against = options.against and options.against / f"{name}.gwr"
         yield name, gpuwitness.record, (EXAMPLES / script, arguments.split()), {"against": against}

@@ -150,9 +150,9 @@ class Leaks:
         operator: str,
         deterministic: bool,
         repeats: int,
-        moving: str = "all",
+        moving: str = "output",
         pad_mib: int = 0,
-        stirred: bool = False,
+        stirred: bool = True,
     ) -> tuple[dict[str, Any], bytes]:
         """`moving` is what gets a new address at each call: `nothing`, the `output`, or `all` tensors.
         If `stirred`, a kernel of another size goes before each call, so that its first block lands elsewhere.
