@@ -22,16 +22,18 @@ from gpuwitness.report.terminal import rendered
 def pooled(paths, simulated):
     """Each record must be of other cards."""
     numbers = {}
-    with tempfile.TemporaryDirectory() as folder:
-        with Journal(Path(folder, "pooled.gwr"), LEAKS, simulated=simulated) as journal:
-            for path in paths:
-                with open_record(path) as record:
-                    for entry in record.entries("run"):
-                        run = entry.read(Run)
-                        card = numbers.setdefault((path, run.card), len(numbers))
-                        blobs = [*map(record.blob, entry.blobs)]
-                        journal.observe("run", msgspec.structs.replace(run, card=card), blobs=blobs)
-            return LEAKS.decide(journal, Policy())
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Journal(Path(folder, "pooled.gwr"), LEAKS, simulated=simulated) as journal,
+    ):
+        for path in paths:
+            with open_record(path) as record:
+                for entry in record.entries("run"):
+                    run = entry.read(Run)
+                    card = numbers.setdefault((path, run.card), len(numbers))
+                    blobs = [*map(record.blob, entry.blobs)]
+                    journal.observe("run", msgspec.structs.replace(run, card=card), blobs=blobs)
+        return LEAKS.decide(journal, Policy())
 
 
 if __name__ == "__main__":

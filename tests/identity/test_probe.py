@@ -57,4 +57,4 @@ def test_a_reading_that_drifts_is_taken_again(monkeypatch, shaky, reads, steady)
     monkeypatch.setattr(dies, "modelled_body", body)
     with connect("sim:honest") as session:
         reading = take_readings(session, take_inventory(session))[0]
-    assert (len(bodies), reading.body, reading.drift() < 4) == (reads, bodies[-1], steady)
+    assert (len(bodies), reading.body, reading.drift() < 0.2) == (reads, bodies[-1], steady)

@@ -19,11 +19,8 @@ from gpuwitness.identity.statistics import Array
 
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
-# The shipped cards whose readings were in hand when the scale, the readouts and the retries were designed.
-_SEEN_IN_DESIGN = {
-    *("312ce05e4d19", "637755a8610c", "9af60474b657", "5a6ccbc3f0fd"),
-    *("aec90d63d50c", "e761caa40707", "f127ca478b86", "f320494ed2ad"),
-}
+# The first cards of the shipped population were in hand when the matcher was designed.
+_SEEN_IN_DESIGN = 22
 
 
 class Readout(msgspec.Struct, frozen=True):
@@ -115,7 +112,8 @@ def _with(result: Evaluation, findings: list[Finding]) -> Evaluation:
 
 def _held_out(whole: Evaluation, readings: dict[tuple[str, str], Reading]) -> Evaluation:
     """Once they are enough for a verdict, only the cards that did not shape the matcher are scored."""
-    if not (seen := _SEEN_IN_DESIGN & {card for card, _ in readings}):
+    shipped = [*dict.fromkeys(each.card for each in population.reference(False))]
+    if not (seen := {*shipped[:_SEEN_IN_DESIGN]} & {card for card, _ in readings}):
         return whole
     rest = evaluate(population.label(each, card) for (card, _), each in readings.items() if card not in seen)
     shaped = f"{len(seen)} of the cards shaped the matcher"
@@ -125,7 +123,8 @@ def _held_out(whole: Evaluation, readings: dict[tuple[str, str], Reading]) -> Ev
             if rest.cards
             else "Too few others are here to score apart"
         )
-        return _with(whole, [*whole.findings, Finding("in-sample", f"{shaped}, and so flatter it. {alone}.")])
+        message = f"{shaped}, and so flatter it. {alone}."
+        return _with(whole, [*whole.findings, Finding("in-sample", message, Verdict.INCONCLUSIVE)])
     message = f"{shaped}, and are not scored. With them, all {whole.cards} give {_briefly(whole)}."
     verdict = Verdict.DEGRADED if whole.false_matches else Verdict.PASS
     return _with(rest, [*rest.findings, Finding("in-sample", message, verdict)])

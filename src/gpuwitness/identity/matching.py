@@ -9,17 +9,16 @@ import numpy as np
 
 from gpuwitness.core.text import printable
 from gpuwitness.identity import population
-from gpuwitness.identity.reading import READOUTS, Floats, Reading, Series, split
+from gpuwitness.identity.reading import READOUTS, Floats, Reading, Series, levelled, split
 from gpuwitness.worker.die import PROBE
 
 K = TypeVar("K", bound=Hashable)
 _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 
-# From 18 readings of six H100s that are not in the shipped population: the median distance between two
-# readings of one card, as a root mean square, in tickets, tickets and cycles.
-NOISE = (1.5, 1.4, 0.13)
-# Had those all had one floor plan, one card's scores would be at least 0.98, and two cards' at most 0.81.
-_SQUARES_TO_ZERO = 150
+# The distance in each readout, as a root mean square, that alone brings the fused score down to SAME.
+# On the 22 cards that set these, two readings of one card were at most 14, 0.35 and 0.34 apart. Two floor
+# plans were at least 0.87 apart, and two cards with one floor plan at least 0.48 in their levelled tickets.
+REACH = (40, 0.36, 0.65)
 SAME = 0.92
 NEW = 0.84
 FEWEST_CARDS = 4
@@ -37,7 +36,7 @@ class Scale(msgspec.Struct, frozen=True):
 
     def scores(self, these: Floats, those: Floats) -> Floats:
         """By readout, this and that: 1 for equal traits, and less as they part. Their mean is fused."""
-        pairs = zip(split(these), split(those), self.spreads, strict=True)
+        pairs = zip(levelled(these), levelled(those), self.spreads, strict=True)
         return np.stack([1 - _squared_distances(a, b) / spread for a, b, spread in pairs])
 
     def fused(self, these: Floats, those: Floats) -> Floats:
@@ -47,8 +46,8 @@ class Scale(msgspec.Struct, frozen=True):
 
     def points(self, traits: Floats, centre: Floats) -> Floats:
         """Rows for `same_pairs`: a fused score is 1 less their squared distance. All need one centre."""
-        pairs = zip(split(traits - centre), self.spreads, strict=True)
-        return np.hstack([part / np.float32(len(READOUTS) * spread) ** 0.5 for part, spread in pairs])
+        parts = zip(levelled(traits), levelled(centre), self.spreads, strict=True)
+        return np.hstack([(a - b) / np.float32(len(READOUTS) * spread) ** 0.5 for a, b, spread in parts])
 
 
 def same_pairs(these: Floats, those: Floats) -> list[list[int]]:
@@ -76,13 +75,13 @@ def _squared_distances(these: Floats, those: Floats) -> Floats:
 def scale_of(traits: Sequence[Floats]) -> Scale | None:
     """None unless the traits are of enough different cards to show that the probe can part this model.
 
-    It follows from the noise. Floor plans come in families, so the spread between cards would hide siblings.
+    It is fixed, since floor plans come in families, and the spread between cards would hide siblings.
     """
     if len(traits) < FEWEST_CARDS:
         return None
     sample = np.stack(traits[:: -(-len(traits) // SCALE_CARDS)])
-    parts = zip(split(sample), NOISE, strict=True)
-    first, second, third = (_SQUARES_TO_ZERO * part.shape[1] * noise**2 for part, noise in parts)
+    parts = zip(split(sample), REACH, strict=True)
+    first, second, third = (part.shape[1] * reach**2 / len(READOUTS) / (1 - SAME) for part, reach in parts)
     scale = Scale((first, second, third), len(sample))
     cards = len(set(first_alike(sample, scale)))
     return Scale(scale.spreads, cards) if cards >= FEWEST_CARDS else None

@@ -25,8 +25,8 @@ _BLOCKS_A_TRAIT = 8
 _BLOCK_TRAITS = BLOCKS // _BLOCKS_A_TRAIT
 # Root mean square. Hopper has patterns of 98 and 16 cycles, and then none over 3.
 _PATTERN_CYCLES = 6
-# A Hopper's usual drift is 2, and a reading takes a second.
-_STEADY_TICKETS, _TRIES = 3.5, 3
+# A Hopper's usual drift is under 0.1, and a reading takes a second.
+_STEADY, _TRIES = 0.2, 3
 
 
 class Series(NamedTuple):
@@ -82,8 +82,8 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
         return np.hstack([each - each.mean(1, keepdims=True) for each in readouts]).astype(np.float32)
 
     def drift(self) -> float:
-        """How far the SMs' tickets moved from one half to the other, as a root mean square."""
-        first, second = split(self.halves())[1]
+        """How far the SMs' levelled tickets moved from one half to the other, as a root mean square."""
+        first, second = levelled(self.halves())[1]
         return float(np.std(first - second))
 
     def traits(self) -> Floats:
@@ -116,6 +116,15 @@ def split(traits: Floats) -> list[Floats]:
     return np.split(traits, [_BLOCK_TRAITS, _BLOCK_TRAITS + sms], axis=-1)
 
 
+def levelled(traits: Floats) -> list[Floats]:
+    """The same, with the tickets by SM brought to a spread of 1.
+
+    A die's fast and slow SMs stay so, but the gaps between them all widen and narrow by a third and more.
+    """
+    by_block, by_sm, cycles = split(traits)
+    return [by_block, by_sm / np.maximum(by_sm.std(-1, keepdims=True), 1 / FRACTION), cycles]
+
+
 class _Answer(msgspec.Struct, frozen=True):
     sms: _Sms
     paused: _Share
@@ -142,7 +151,7 @@ def _steady(session: Session, inventory: Inventory, card: int) -> Reading | Refu
     """A card that has just woken may shift in mid-reading. A busy one would be no better next time."""
     for _ in range(_TRIES):
         reading = _take(session, inventory, card)
-        if isinstance(reading, Refused) or reading.paused or reading.drift() <= _STEADY_TICKETS:
+        if isinstance(reading, Refused) or reading.paused or reading.drift() <= _STEADY:
             break
     return reading
 
