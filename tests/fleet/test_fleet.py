@@ -15,6 +15,7 @@ from command import gpuwitness as run
 from sshd import sshd  # noqa: F401
 
 import gpuwitness
+from gpuwitness.audit.check import _Check
 from gpuwitness.core import limits
 from gpuwitness.core.verdict import Finding, Verdict
 from gpuwitness.fleet import jobs, suspects, visit
@@ -275,6 +276,13 @@ def test_a_stalled_verifier_blames_itself_and_tries_again(fleet, tmp_path, monke
     assert len(list(tmp_path.glob("run/earlier/slow-*.gwr"))) == 1
 
 
+def test_a_wrong_answer_under_load_is_not_tried_again(fleet, tmp_path, monkeypatch):
+    busy = Finding(visit.BUSY, "", Verdict.INCONCLUSIVE)
+    monkeypatch.setattr(visit, "excused", lambda findings, *_: (busy, *findings))
+    fleet("liar,sim:replays", "fine,sim:honest")
+    assert sorted(line["name"] for line in lines(tmp_path)) == ["fine", "fine", "liar"]
+
+
 def test_only_a_stall_excuses_and_only_what_rests_on_the_clock():
     slow, fewer = (Finding(code, "", Verdict.DEGRADED) for code in ("slow-products", "missing-cards"))
     assert visit.excused((slow,), False, visit.STALL_S) == (slow,)
@@ -282,7 +290,7 @@ def test_only_a_stall_excuses_and_only_what_rests_on_the_clock():
 
 
 def test_recomputation_yields_to_timing_and_no_host_is_asked_after_that(fleet, tmp_path, monkeypatch):
-    ask, relax = Session.ask, jobs.Pulse.relax
+    ask, relax, check_leaves = Session.ask, jobs.Pulse.relax, _Check._check_leaves
     log = tmp_path / "log"
 
     def note(text):
@@ -291,10 +299,12 @@ def test_recomputation_yields_to_timing_and_no_host_is_asked_after_that(fleet, t
 
     monkeypatch.setattr(Session, "ask", lambda *given, **named: note("ask") or ask(*given, **named))
     monkeypatch.setattr(jobs.Pulse, "relax", lambda pulse: relax(pulse) or note(f"nice {os.nice(0)}"))
+    monkeypatch.setattr(_Check, "_check_leaves", lambda *given: note(os.nice(0)) or check_leaves(*given))
     fleet("a,sim:honest")
-    *earlier, last = log.read_text().splitlines()
+    *earlier, last = log.read_text().splitlines()[:-3]
     assert set(earlier) == {"ask"}
     assert last in ("nice 19", "nice 20")
+    assert log.read_text().split()[-4:] == [last[-2:]] * 4
 
 
 def test_a_crash_costs_one_host_and_a_full_disk_ends_the_run(fleet, tmp_path, monkeypatch):

@@ -38,6 +38,13 @@ def sold(listings):
         "sim:honest\xa08xH100\nexec:env,\n",
         "#,target,expect\n#1,sim:honest,8xH100\n#old,sim:hangs\n#2,exec:env\n",
         "target,expect\nsim:honest,8xH100\nexec:env\n",
+        "Hosts,,\n,,\nname,target,expect\na,sim:honest,8xH100\nb,exec:env\n",
+        "## Hosts\nsim:honest 8xH100\n#hosts\nexec:env\n",
+        "### SSH ###\n# target, expect\nsim:honest 8xH100\nexec:env\n",
+        "Hostname,gpu_name\nsim:honest,8xH100\nexec:env\n",
+        "ssh,GPU,Number of GPUs\nsim:honest,H100,8\nexec:env\n",
+        "# of GPUs;URL;Model\n8;sim:honest;H100\n;exec:env\n",
+        "host,expect,GPU #\nsim:honest,8xH100,8\nexec:env\n",
         "sep=;\r\nOur hosts;\r\n;\r\n Target ; EXPECT \r\nsim:honest ; 8xH100\r\n;\r\nexec:env;\r\n",
         'GPU\tNotes\tHost\t\n8xH100\t"two\nlines"\tsim:honest\t\n\t\texec:env\t\n',
         "ssh command,GPU model,GPUs\nsim:honest,H100,8.0\n# gone,,\nssh command,GPU model,GPUs\nexec:env,,\n",
@@ -78,6 +85,9 @@ def test_a_target_keeps_its_own_spaces_and_commas(read, line, target, expect):
         ("name,target\na,#N/A\n,#N/A\n", "line 2: The target is in no known form"),
         ("target,gpu,count\nexec:env,H100,n/a\n", "write a whole number"),
         ("target,count\nexec:env,8\n", "no model"),
+        ("target,expect,count\nexec:env,8xH100,4\n", "expects 8 cards, but its count is 4"),
+        ("target,GPU sold\nexec:env,H100\n", "if 'GPU sold' holds the cards sold"),
+        ("exec:env, H100\nexec:env, A100\n", "line 2: line 1 has the same host with other cards"),
         ("target,name\nexec:env,a,b\n", "more cells"),
         ('target,name\nexec:env,"a\nsim:honest,b\n', "line 2: a quote is not closed"),
     ],
@@ -97,12 +107,20 @@ def test_a_host_written_twice_is_checked_once_unless_it_has_two_names(read):
     listings, notes = read("exec:env\n exec: env\n")
     assert (len(listings), notes[0].code) == (1, "repeated-hosts")
     assert len(read("name,target\na,exec:env\nb,exec:env\n")[0]) == 2
+    assert len(read("ssh://me@localhost H100\nssh me@LocalHost h100\n")[0]) == 1
+
+
+def test_a_host_in_a_row_that_starts_like_a_comment_is_not_lost_in_silence(read):
+    listings, (note,) = read("name,target\n# rack 4\n#A17,sim:renamed\n#4711,sim:honest\n")
+    assert ([each.name for each in listings], note.code) == (["#4711"], "commented-hosts")
+    assert "1, from line 3" in note.message
 
 
 def test_the_default_expectation_fills_gaps_and_unread_columns_are_named(read):
     listings, notes = read("target,expect,Sold as\nsim:honest,8xH100,x\nexec:env,,x\n", "2xH100")
     assert [each.expected.count for each in listings] == [8, 2]
     assert "'Sold as'" in notes[0].message
+    assert read("target,count\nexec:env,4\n", "H100")[0][0].expected.count == 4
 
 
 @given(st.lists(st.sampled_from([*'\n\r\t ,;|"#\0', "target", "expect", "sim:honest", "exec:env", "H100"])))

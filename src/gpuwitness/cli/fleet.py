@@ -1,6 +1,5 @@
 """gpuwitness fleet"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -28,21 +27,17 @@ def fleet(
     as_json: output.Json = False,
 ) -> None:
     """Check many hosts, and find cards that are listed twice."""
-    try:
-        output.run(
-            lambda progress: gpuwitness.fleet(
-                hosts,
-                jobs=jobs,
-                out=out,
-                expect=expect,
-                quick=quick,
-                policy=policy,
-                python=python,
-                simulate=simulate,
-                progress=progress,
-            ),
-            as_json,
-        )
-    except KeyboardInterrupt as stop:
-        print("Stopped.", *getattr(stop, "__notes__", ()), file=sys.stderr)
-        raise
+    output.run(
+        lambda progress: gpuwitness.fleet(
+            hosts,
+            jobs=jobs,
+            out=out,
+            expect=expect,
+            quick=quick,
+            policy=policy,
+            python=python,
+            simulate=simulate,
+            progress=progress,
+        ),
+        as_json,
+    )

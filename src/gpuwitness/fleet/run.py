@@ -132,4 +132,5 @@ class Run:
 
 
 def _is_our_fault(outcome: Outcome) -> bool:
-    return any(finding.code in _OUR_FAULT for finding in outcome.findings)
+    """A wrong answer stands whatever the load, and another try must not take its place."""
+    return outcome.verdict != Verdict.FAIL and any(each.code in _OUR_FAULT for each in outcome.findings)
