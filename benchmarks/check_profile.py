@@ -2,15 +2,18 @@
 
     python benchmarks/check_profile.py [requests] [products]
 
-`requests` times each request of a quick check. `products` adds the parts of a bf16 round one at a time.
+`requests` times each request of a quick check, with nothing in NVRTC's cache.
+`products` adds the parts of a bf16 round one at a time.
 """
 
 import argparse
 import itertools
+import os
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from check import SUSTAIN_S, apart, products, sustained
 
@@ -36,7 +39,11 @@ def requests() -> None:
         return call
 
     started_s = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, timed(connect, "start the worker")("local") as session:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, CUDA_CACHE_PATH=folder),
+        timed(connect, "start the worker")("local") as session,
+    ):
         session.ask, session.close = timed(session.ask), timed(session.close, "end the worker")
         result = run_check(session, None, Policy(), quick=True, out=Path(folder, "quick.gwr"))
     whole_s = time.monotonic() - started_s

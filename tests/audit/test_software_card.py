@@ -1,8 +1,11 @@
 """Whole checks through the real worker, bindings and kernels, on the software card at a small size."""
 
+import queue
 import runpy
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from command import gpuwitness
@@ -11,9 +14,13 @@ from softcard import LIBRARIES, SoftCard
 from gpuwitness import catalog, verify
 from gpuwitness.audit import plan
 from gpuwitness.audit.check import run_check
+from gpuwitness.audit.rounds import Commit
 from gpuwitness.challenges import size
 from gpuwitness.core.policy import Policy
+from gpuwitness.evidence.record import open_record
 from gpuwitness.hosts.session import connect
+from gpuwitness.worker.card import Status
+from gpuwitness.worker.refusal import Refusal
 
 dishonest = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "check.py"))["dishonest"]
 TINY = size.Size(
@@ -55,6 +62,26 @@ def test_two_honest_cards_pass_and_their_record_verifies(check, tmp_path):
     assert [card.proven.arithmetic for card in result.cards] == ["hopper"] * 2
     assert [card.links.peers for card in result.cards] == [(1,), (0,)]
     assert verify(result.record, policy=ANY_FIGURES).cards == result.cards
+
+
+def test_only_the_16_bit_round_is_deep(check):
+    with open_record(check("H100").record) as record:
+        workloads = [entry.read(Commit).workload for entry in record.entries("commit")]
+    assert [(each.inputs, each.depth) for each in workloads[:2]] == [("bf16", 192), ("e4m3", 256)]
+
+
+def test_files_are_compiled_ahead_on_other_threads_and_a_refusal_waits_for_its_request():
+    asked = queue.SimpleQueue()
+
+    def compile(file_name):
+        asked.put((file_name, threading.current_thread()))
+        raise Refusal("cuda-error", "")
+
+    Status(SimpleNamespace(load=lambda _: None, compile=compile)).load(["gemm.cu", "die.cu"])
+    threads = dict(asked.get(timeout=30) for _ in range(2))
+    assert set(threads) == {"gemm.cu", "die.cu"}
+    for thread in threads.values():
+        thread.join()  # Raises if it is this one.
 
 
 def test_an_ampere_card_under_an_h100s_name_fails_by_its_arithmetic(check):

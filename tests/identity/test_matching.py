@@ -105,7 +105,12 @@ def test_six_real_h100s_are_told_apart(outside):
 def test_the_six_h100s_would_be_parted_even_with_one_floor_plan(outside):
     traits, cards = np.stack([each.reading.traits() for each in outside]), np.array([e.card for e in outside])
     fused = (matching.scale_of(list(traits)).scores(traits, traits)[:2].sum(0) + 1) / 3
-    assert fused[cards[:, None] != cards].max() < matching.SAME < fused[cards[:, None] == cards].min()
+    assert (
+        fused[cards[:, None] != cards].max()
+        < matching.NEW
+        < matching.SAME
+        < fused[cards[:, None] == cards].min()
+    )
 
 
 def test_the_shipped_cards_are_told_apart():
@@ -136,6 +141,15 @@ def test_enough_other_cards_are_scored_alone_but_no_false_match_is_left_out(twin
     result = evaluate([*others, *(label(of(twin), "312ce05e4d19") for _ in range(2))])
     assert (result.cards, result.accuracy, result.verdict) == (12, 1, verdict)
     assert "With them, all 13" in result.findings[-1].message
+
+
+def test_cards_read_on_two_days_are_reported_apart():
+    labelled = [label(of(card, taken="2026-01-01T23:00"), f"{card:012x}") for card in range(5) for _ in "ab"]
+    assert evaluate(labelled).findings[-1].code == "one-day"
+    # The last has changed, though its two later readings agree.
+    later = [label(of(die, taken="2026-01-02"), f"{card:012x}") for card, die in ((0, 0), (1, 9), (1, 9))]
+    message = evaluate(labelled + later).findings[-1].message
+    assert ("or more: 2." in message, "1 of 3 later" in message) == (True, True)
 
 
 def test_evaluation_sees_wrong_labels():

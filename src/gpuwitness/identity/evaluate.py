@@ -64,6 +64,8 @@ class _Scored(msgspec.Struct):
     false: list[int]
     """The card of each false match."""
     capacity_bits: float | None
+    later: list[tuple[int, bool]]
+    """For each reading from after its card's first day: the card, and whether that day's alone find it."""
 
 
 def evaluate_files(paths: Sequence[Path], simulated: bool, picture: Path | None = None) -> Evaluation:
@@ -96,6 +98,8 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
                 f"of the {len(counts)} here, {len(set(labels))} are read so."
             )
             findings.append(Finding("left-out", message))
+    if scored:
+        findings.append(_across_days(scored))
     if picture and scored:
         _draw(scored, picture)
     elif picture:
@@ -142,24 +146,46 @@ def _score(readings: list[Reading], labels: Array) -> _Scored | None:
     cards = range(labels.max() + 1)
     enrolled = np.stack([traits[labels == card].mean(0) for card in cards])
     scores = np.empty((len(READOUTS) + 1, len(traits), len(traits)), np.float32)
-    right, new, false = 0, 0, []
+    right, new, false, later = 0, 0, [], []
+    days = np.array([reading.taken[: len("YYYY-MM-DD")] for reading in readings])
     for card in cards:
         others, rows = np.delete(enrolled, card, 0), np.flatnonzero(labels == card)
         if (scale := matching.scale_of(list(others))) is None:
             return None
         scores[:-1, rows] = scale.scores(traits[rows], traits)
+        first_day = rows[days[rows] == min(days[rows])]
         for row in rows:
-            if matching.obstacle(readings[row], scale):
-                continue
-            own = scale.fused(traits[row, None], traits[rows[rows != row]].mean(0)[None]).item()
+            usable = not matching.obstacle(readings[row], scale)
             second, best = np.sort(scale.fused(traits[row, None], others)[0])[-2:]
-            right += bool(own > best and outcome_of(own, best) == "same-card")
+            if row not in first_day:
+                later.append((card, usable and _is_found(scale, traits[row], traits[first_day], best)))
+            if not usable:
+                continue
+            right += _is_found(scale, traits[row], traits[rows[rows != row]], best)
             new += outcome_of(best, second) == "new-card"
             false += [card] * (outcome_of(best, second) == "same-card")
     scores[-1] = scores[:-1].mean(0)
     firsts = np.unique(labels, return_index=True)[1]
     model = printable(f"{readings[0].model}, {readings[0].sms} SMs")
-    return _Scored(model, labels, scores, right, new, false, statistics.capacity_bits(traits[firsts]))
+    return _Scored(model, labels, scores, right, new, false, statistics.capacity_bits(traits[firsts]), later)
+
+
+def _is_found(scale: matching.Scale, traits: Array, enrolled: Array, best_other: float) -> bool:
+    own = scale.fused(traits[None], enrolled.mean(0)[None]).item()
+    return bool(own > best_other and outcome_of(own, best_other) == "same-card")
+
+
+def _across_days(scored: list[_Scored]) -> Finding:
+    if not (later := [found for each in scored for _, found in each.later]):
+        return Finding(
+            "one-day", "No scored card was read on two days, so nothing shows that a reading lasts."
+        )
+    cards = sum(len(dict(each.later)) for each in scored)
+    return Finding(
+        "two-days",
+        f"Cards read on two days or more: {cards}. With only the first day enrolled, "
+        f"{sum(later)} of {len(later)} later readings get the same card.",
+    )
 
 
 def _figures(scored: list[_Scored]) -> Evaluation:

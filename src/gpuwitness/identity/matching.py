@@ -1,5 +1,6 @@
 """Scores readings against each other. Nothing here touches a host or the database."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Annotated, Generic, TypeVar
@@ -87,7 +88,8 @@ def scale_of(traits: Sequence[Floats]) -> Scale | None:
     return Scale(scale.spreads, cards) if cards >= FEWEST_CARDS else None
 
 
-def reference_traits(series: Series, simulated: bool) -> list[Floats]:
+@functools.lru_cache
+def reference_traits(series: Series, simulated: bool) -> Sequence[Floats]:
     """One reading of each card of the reference population."""
     readings = {
         each.card: each.reading for each in population.reference(simulated) if each.reading.series == series

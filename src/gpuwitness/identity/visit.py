@@ -85,7 +85,7 @@ def _candidate(store: Store, card: str, score: float) -> Candidate:
     return found if score > matching.NEW else Candidate(id=found.id, traits=found.traits)
 
 
-def _false_match_bound(reference: list[Floats], scale: matching.Scale) -> float | None:
+def _false_match_bound(reference: Sequence[Floats], scale: matching.Scale) -> float | None:
     """Enrolled cards say nothing of errors, since the matcher itself called them different."""
     count = len(reference)
     if count < matching.FEWEST_CARDS or len(set(matching.first_alike(np.stack(reference), scale))) < count:
