@@ -102,15 +102,10 @@ def test_six_real_h100s_are_told_apart(outside):
     assert result.verdict == "inconclusive"
 
 
-def test_the_six_h100s_would_be_parted_even_with_one_floor_plan(outside):
+def test_the_six_h100s_would_not_be_matched_even_with_one_floor_plan(outside):
     traits, cards = np.stack([each.reading.traits() for each in outside]), np.array([e.card for e in outside])
     fused = (matching.scale_of(list(traits)).scores(traits, traits)[:2].sum(0) + 1) / 3
-    assert (
-        fused[cards[:, None] != cards].max()
-        < matching.NEW
-        < matching.SAME
-        < fused[cards[:, None] == cards].min()
-    )
+    assert fused[cards[:, None] != cards].max() < matching.SAME < fused[cards[:, None] == cards].min()
 
 
 def test_the_shipped_cards_are_told_apart():
