@@ -11,17 +11,18 @@ names the operator. `--only NAME` picks runs. `pytest tests/training -m gpu` tri
 import argparse
 import collections
 import contextlib
+import functools
 import json
 import os
 import statistics
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_float, c_uint64, c_void_p
 from pathlib import Path
 from unittest import mock
 
 import msgspec
-import torch
 from training import EXAMPLES, GPT, SEEDS, losses_in, step_s, stock, stretches
 
 import gpuwitness
@@ -39,11 +40,28 @@ GPT2 = "--layers 12 --heads 12 --width 768 --context 1024 --batch 16 --vocabular
 TIMED_STEPS, PROFILED_STEPS = 24, 3
 
 
+@functools.cache
+def stopwatch(device):
+    """Times work on the card, which spins until all of it is queued, so that the host adds nothing."""
+    spin, sink = device.load("die.cu").kernel("watch_clock"), device.alloc(16)
+    start, end = (c_void_p(device.cuda.get(c_void_p, "cuEventCreate", 0)) for _ in range(2))
+
+    def timed_ms(queue, host_ms):
+        spin(1, 1, c_uint64(host_ms * 10**6), c_uint64(10**9), sink)
+        device.cuda.call("cuEventRecord", start, None)
+        result = queue()
+        device.cuda.call("cuEventRecord", end, None)
+        device.synchronize()
+        return result, device.cuda.get(c_float, "cuEventElapsedTime", start, end)
+
+    return timed_ms
+
+
 def speed(out):
-    """After the timed steps come a few that wait for the card at each operator, to time those."""
+    """After the timed steps come a few that time each operator on the card, and take the least."""
     arguments = [*GPT2.split(), f"--steps={TIMED_STEPS + PROFILED_STEPS}"]
     _, theirs = stock(arguments)
-    times, spent_ms, perform = [], collections.Counter(), Card.perform
+    times, spent_ms, perform = [], collections.defaultdict(lambda: [0.0] * PROFILED_STEPS), Card.perform
     waits_s, read = [0.0], Card.read
 
     def timed_read(card, *arguments):
@@ -53,12 +71,11 @@ def speed(out):
         read(card, *arguments)
 
     def waited_for(card, name, function, args, kwargs):
-        card._device.synchronize()
-        started_s = time.perf_counter()
-        result = perform(card, name, function, args, kwargs)
-        card._device.synchronize()
         shapes = [list(x.shape) for x in args if hasattr(x, "shape")]
-        spent_ms[f"{name} {shapes}"] += 1000 * (time.perf_counter() - started_s) / PROFILED_STEPS
+        # One that takes only lists of tensors, such as Adam, needs longer to queue.
+        queue = functools.partial(perform, card, name, function, args, kwargs)
+        result, took_ms = stopwatch(card._device)(queue, 1 if shapes else 10)
+        spent_ms[f"{name} {shapes}"][min(len(times) - TIMED_STEPS, PROFILED_STEPS - 1)] += took_ms
         return result
 
     def progress(task, done, total):
@@ -70,23 +87,10 @@ def speed(out):
         result = gpuwitness.record(GPT, arguments, out=out, progress=progress)
     record_s, stock_s = step_s(times[:TIMED_STEPS]), step_s(theirs)
     figures = {"record_s": record_s, "stock_s": stock_s, "ratio": record_s / stock_s}
-    figures |= {"waiting_for_the_card_s": statistics.median(waits_s[2:TIMED_STEPS]), "result": result}
-    return figures | {"operators_ms": {name: round(ms, 2) for name, ms in spent_ms.most_common()}}
-
-
-def kernels(out):
-    """The card's own time in a step, by kernel: what `record` would take if the host cost nothing."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        gpuwitness.record(GPT, [*GPT2.split(), f"--steps={TIMED_STEPS}"], out=out)
-    ran = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
-    ran.sort(key=lambda each: each.time_range.start)
-    # A step ends with the digest of its state. One more, of the weights, ends the run.
-    ends = [at for at, each in enumerate(ran) if each.name == "digest"]
-    spent_ms = collections.Counter()
-    for each in ran[ends[-2 - PROFILED_STEPS] : ends[-2]]:
-        spent_ms[each.name] += each.time_range.elapsed_us() / 1000 / PROFILED_STEPS
-    by_kernel = {name: round(ms, 2) for name, ms in spent_ms.most_common()}
-    return {"card_ms": spent_ms.total(), "kernels_ms": by_kernel}
+    least_ms = collections.Counter({name: round(min(each), 2) for name, each in spent_ms.items()})
+    figures |= {"waiting_for_the_card_s": statistics.median(waits_s[2:TIMED_STEPS])}
+    figures |= {"operators_on_the_card_s": least_ms.total() / 1000, "result": result}
+    return figures | {"operators_ms": dict(least_ms.most_common())}
 
 
 def curve(out):
@@ -109,7 +113,6 @@ def jobs(options):
             {"against": sample},
         )
     yield "speed", speed, (), {}
-    yield "kernels", kernels, (), {}
     for name, (script, arguments) in RUNS.items():
         against = options.against and options.against / f"{name}.gwr"
         yield name, gpuwitness.record, (EXAMPLES / script, arguments.split()), {"against": against}
