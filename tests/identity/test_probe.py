@@ -15,7 +15,7 @@ def read(device, **settings):
 
 
 def test_every_ticket_is_drawn_once_and_every_sm_is_timed(device):
-    reading = read(device, threads=2, steps=3, launches=2, addresses=64, watch_ns=1000)
+    reading = read(device, threads=2, steps=3, launches=2, addresses=96, watch_ns=1000)
     assert reading.is_whole
     sms = reading.sms
     assert sms == device.sm_count

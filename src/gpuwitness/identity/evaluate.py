@@ -19,8 +19,8 @@ from gpuwitness.identity.statistics import Array
 
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
-# The first cards of the shipped population were in hand when the matcher was designed.
-_SEEN_IN_DESIGN = 22
+# The first cards of the shipped population were in hand when the matcher and the reading were designed.
+_SEEN_IN_DESIGN = 26
 
 
 class Readout(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from array import array
 from collections.abc import Iterable
@@ -23,6 +24,8 @@ FRACTION = 16
 _STRIDE_BYTES = 4224
 _SM_IDS = 2048
 _TRIPS = 4
+# On some cards every trip takes 2 cycles more for 10 ms at a time. In short turns, all SMs share that.
+_ADDRESSES_A_TURN = 64
 # A time slice is about 2 ms, and the coarsest clock ticks each microsecond.
 _GAP_NS = 100_000
 # A hundred times what an H100 takes for a whole race.
@@ -96,18 +99,20 @@ class Die:
             return array("Q", by_block.read()), array("Q", by_sm.read())
 
     def _latencies(self, sms: list[int], addresses: int) -> list[array[int]]:
+        turns = [*itertools.product(range(0, addresses, _ADDRESSES_A_TURN), enumerate(sms))]
         with contextlib.ExitStack() as owned:
-            sizes = addresses * _STRIDE_BYTES, 4 * len(sms), 2 * addresses * len(sms)
+            sizes = addresses * _STRIDE_BYTES, 4 * len(turns), 2 * addresses * len(sms)
             zeros, claims, cycles = (owned.enter_context(self._device.alloc(n)) for n in sizes)
             zeros.zero()
             claims.zero()
             # CUDA does not promise a block to every SM. A second launch on a claimed SM does nothing.
             for _ in range(3):
-                for row, sm in enumerate(sms):
-                    claim = c_uint64(claims.address + 4 * row)
-                    out = c_uint64(cycles.address + 2 * row * addresses)
-                    shape = c_uint32(_STRIDE_BYTES // 4), c_uint32(addresses)
-                    self._time_atomics(8 * len(sms), 1, c_uint32(sm), claim, zeros, *shape, out)
+                for turn, (first, (row, sm)) in enumerate(turns):
+                    claim = c_uint64(claims.address + 4 * turn)
+                    start = c_uint64(zeros.address + first * _STRIDE_BYTES)
+                    out = c_uint64(cycles.address + 2 * (row * addresses + first))
+                    shape = c_uint32(_STRIDE_BYTES // 4), c_uint32(min(_ADDRESSES_A_TURN, addresses - first))
+                    self._time_atomics(8 * len(sms), 1, c_uint32(sm), claim, start, *shape, out)
                 if all(array("I", claims.read())):
                     table = array("H", cycles.read())
                     return [table[at : at + addresses] for at in range(0, len(table), addresses)]
