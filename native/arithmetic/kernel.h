@@ -26,7 +26,7 @@ struct Extremes {
 // Takes any top from `least_top` up. A group is four rows of one panel of B.
 struct Narrow {
   static constexpr int panels = 1;
-  static constexpr bool general = true;
+  static constexpr bool general = true, cuts_sums = true;
   static GW_INLINE Words scale(Words unit) { return (254u << 23) - unit; }
   static GW_INLINE Floats scaled(Floats x, Words scale) { return x * Floats(scale); }
 };
@@ -36,9 +36,14 @@ struct Narrow {
 // wrap around.
 struct Wide {
   static constexpr int panels = group;
-  static constexpr bool general = false;
+  static constexpr bool general = false, cuts_sums = false;
   static GW_INLINE Words scale(Words unit) { return (127u << 23) - unit; }
   static GW_INLINE Floats scaled(Floats x, Words scale) { return Floats(Words(x) + scale); }
+};
+
+// For designs that keep fewer than 24 bits of a sum.
+struct WideCut : Wide {
+  static constexpr bool cuts_sums = true;
 };
 
 GW_INLINE Words cut(Floats x) { return Words(__builtin_convertvector(x, Ints)); }
@@ -113,7 +118,7 @@ Extremes advance(const Design& design, const Panel& a, const Panel* b, int rows,
       GW_EACH(n) {
         Words units = Words(__builtin_convertvector(Ints(total[n]), Floats));
         greatest = larger(greatest, Ints(units) & magnitude_mask);
-        if (Shape::general) units &= kept;
+        if (Shape::cuts_sums) units &= kept;
         c[n] = Floats(units) * Floats(Shape::scale(scale[n]));  // `scale` is its own inverse
       }
     }

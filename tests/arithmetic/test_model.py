@@ -173,3 +173,15 @@ def test_codes_mean_what_the_format_says(paths, format, kind, one):
         np.testing.assert_array_equal(got[:, 0], values, path)
         for layout in layouts:
             assert matmul_codes(layout(a), layout(bt), "hopper", format).tobytes() == want, path
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("start", [-140, -95, -69, -68, -67, 0, 44, 45, 46, 58])
+def test_fp8_in_wide_tiles_at_each_end_of_the_lowered_range(paths, format, start):
+    """The first row is zeros, so that nothing hides its start."""
+    random = np.random.default_rng(abs(start))
+    a, b = (random.normal(0, 64, shape).astype(np.float32) for shape in ((2, 70), (70, WIDE)))
+    a[0] = 0
+    c = np.ldexp(random.uniform(1, 2, (2, WIDE)), start).astype(np.float32)
+    for profile in ("ada", "hopper", "blackwell"):
+        assert_exact(paths, a, b, c, design(profile, format), format)
