@@ -1,6 +1,7 @@
 """The evidence that real cards gave, held to this CPU."""
 
 import itertools
+import runpy
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ DUE = {
     "check": ("pass", "intact"),
     "as-a100": ("fail", "wrong-arithmetic"),
     "bench": ("pass", "repaired"),
-    "leaks": ("pass", "varies"),
+    "twice": ("degraded", "cards-worth"),
     "spilled": ("degraded", "alarm"),
     **{f"tenant-{probe}": ("degraded", "alarm") for probe in ("memory", "gemm", "vdf", "argon2")},
     "probe": ("pass", "intact"),
@@ -43,6 +44,15 @@ def test_a_real_cards_record_gets_its_verdict(path):
         assert (result.cards[0].alarms, 200 < result.cards[0].first_alarm_round <= 235) == (1, True)
 
 
+def test_one_real_card_shows_that_an_operator_varies_and_three_that_it_identifies():
+    paths = sorted((EXAMPLES / "leaks").glob("*.gwr"))
+    alone = gpuwitness.verify(paths[0])
+    assert (alone.verdict, alone.simulated, alone.operators[0].stock.shown) == ("pass", False, "varies")
+    pooled = runpy.run_path(str(EXAMPLES.with_name("benchmarks") / "leaks.py"))["pooled"](paths, False)
+    identifying = [each.name for each in pooled.operators if each.stock.shown == "identifies"]
+    assert identifying == ["index_add", "scatter_add", "index_add_ordinary_inputs"]
+
+
 @pytest.mark.parametrize("path", RECEIPTS, ids=named)
 def test_a_real_card_trained_as_predicted_at_every_step(path):
     said, did = map(read_receipt, (path.parents[1] / "predicted" / path.name, path))
@@ -53,7 +63,7 @@ def test_a_real_card_trained_as_predicted_at_every_step(path):
     assert path.stat().st_size < 300_000
 
 
-@pytest.mark.parametrize("card", ["h100", "version-1/h200"])
+@pytest.mark.parametrize("card", ["h100", "h200", "version-1/h200"])
 @pytest.mark.parametrize("name", ["gpt", "llama", "resnet"])
 def test_this_cpu_redoes_a_real_cards_first_steps(name, card):
     path = EXAMPLES / "receipts" / card / f"{name}.gwr"

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -334,11 +335,21 @@ def test_bad_arguments_are_refused_before_anything_is_written(fleet, tmp_path):
 
 
 def test_a_folder_of_format_1_resumes(fleet, tmp_path):
-    (tmp_path / "run").mkdir()
-    for sample in Path(__file__).with_name("format-1").iterdir():
-        (tmp_path / "run" / sample.name).write_bytes(sample.read_bytes())
+    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
     assert fleet("a,sim:honest,H100").json["hosts"]["pass"] == len(lines(tmp_path)) == 1
     assert not list(tmp_path.glob("run/records/*"))
+
+
+def test_a_real_card_listed_twice_keeps_its_verdicts_when_resumed(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("format-1-joint"), tmp_path / "run")
+    (tmp_path / "hosts.csv").write_text("name,target\nfirst,local\nsecond,exec:env\n")
+    monkeypatch.delattr(Visitor, "connect")
+    result = gpuwitness.fleet(tmp_path / "hosts.csv", out=tmp_path / "run")
+    assert (result.verdict, result.simulated, result.hosts["degraded"]) == ("degraded", False, 2)
+    assert [line["joint"] and line["joint"]["cards_proven"] for line in lines(tmp_path)] == [
+        *[None] * 2,
+        *[0.76] * 2,
+    ]
 
 
 def test_twenty_workers_behind_sshd(fleet, tmp_path, sshd, monkeypatch):  # noqa: F811

@@ -117,6 +117,21 @@ def test_the_shipped_cards_are_told_apart():
     assert result["new_card_rate"] >= 0.9
 
 
+def test_one_reading_is_mostly_enough_to_enrol_a_real_card():
+    shipped = {(each.card, each.reading.id): each.reading for each in population.reference(False)}
+    own, others = [], []
+    for alike in matching.by_series(shipped):
+        traits = np.stack([reading.traits() for reading in alike.values()])
+        cards = np.array([card for card, _ in alike])
+        fused = matching.scale_for([*alike.values()]).fused(traits, traits)
+        own += [*fused[np.triu(cards[:, None] == cards, 1)]]
+        others += [*fused[np.triu(cards[:, None] != cards, 1)]]
+    same = sum(score >= matching.SAME for score in own)
+    print(f"{same} of {len(own)} pairs, the least at {min(own):.3f}; two cards at most {max(others):.3f}")
+    assert same > 0.9 * len(own)
+    assert max(others) < matching.SAME
+
+
 def test_a_real_card_is_the_same_when_its_gaps_widen():
     first, _, wider = (each.reading for each in population.reference(False) if each.card == "7acaae927c60")
     assert split(wider.traits())[1].std() > 1.3 * split(first.traits())[1].std()
