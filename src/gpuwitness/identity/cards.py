@@ -29,9 +29,9 @@ def list_cards(simulated: bool) -> CardsResult:
     with open_store(simulated) as store:
         if cards := store.cards():
             return _result(simulated, cards)
-    return _result(
-        simulated, (), Finding("no-cards", "No card is enrolled; `gpuwitness identify` reads some.")
-    )
+    apart = "" if simulated else " Simulated ones are kept apart, under --simulated."
+    message = f"No card is enrolled; `gpuwitness identify` reads some.{apart}"
+    return _result(simulated, (), Finding("no-cards", message))
 
 
 def name(card: str, new_name: str, simulated: bool) -> CardsResult:
