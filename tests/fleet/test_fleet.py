@@ -1,7 +1,9 @@
 """Whole runs. Checks are forks, so what a test patches holds in them too."""
 
 import fcntl
+import functools
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -352,7 +354,7 @@ def test_a_real_card_listed_twice_keeps_its_verdicts_when_resumed(tmp_path, monk
     ]
 
 
-def test_twenty_workers_behind_sshd(fleet, tmp_path, sshd, monkeypatch):  # noqa: F811
+def test_twenty_workers_behind_sshd_killed_halfway(fleet, tmp_path, sshd, monkeypatch):  # noqa: F811
     url, connect = sshd("MaxStartups 30").url, visit.connect
     cheats = {"7": "skips-work", "17": "memory-held"}
 
@@ -361,7 +363,17 @@ def test_twenty_workers_behind_sshd(fleet, tmp_path, sshd, monkeypatch):  # noqa
         return connect(listing.target, python=sys.executable, simulate=f"{case}@{listing.name}")
 
     monkeypatch.setattr(Visitor, "connect", far_end)
-    fleet(*(f"{number},{url},H100" for number in range(20)), options=["--simulate", "honest"])
+    rows, results = [f"{number},{url},H100" for number in range(20)], tmp_path / "run/results.jsonl"
+    whole = functools.partial(fleet, *rows, options=["--simulate", "honest"])
+    first = multiprocessing.get_context("fork").Process(target=whole)
+    first.start()
+    wait_until(lambda: results.exists() and results.read_bytes().count(b"\n") >= 10)
+    first.kill()
+    first.join()
+    with results.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    assert results.read_bytes().count(b"\n") < 20
+    assert "resumed" in codes(whole().json)
     assert verdicts(tmp_path) == {str(number): "pass" for number in range(20)} | {
         "7": "fail",
         "17": "degraded",

@@ -48,6 +48,14 @@ def sold(listings):
         "sep=;\r\nOur hosts;\r\n;\r\n Target ; EXPECT \r\nsim:honest ; 8xH100\r\n;\r\nexec:env;\r\n",
         'GPU\tNotes\tHost\t\n8xH100\t"two\nlines"\tsim:honest\t\n\t\texec:env\t\n',
         "ssh command,GPU model,GPUs\nsim:honest,H100,8.0\n# gone,,\nssh command,GPU model,GPUs\nexec:env,,\n",
+        "\ufeffname,target,expect\na,sim:honest,8xH100\n\ufeffname,target,expect\nb,exec:env,\n",
+        'name,target,expect\n# rack 4, "for now\na,sim:honest,8xH100\nb,exec:env\n',
+        "Our rack\nHosts\nsim:honest\t8xH100\nHosts\nexec:env\n",
+        'name,target,expect\n"two\nlines",sim:honest,8xH100\nb,exec:env\n',
+        ",target,expect\n0,sim:honest,8xH100\n1,exec:env,\n",
+        "| name | target | expect |\n|---|:--|---|\n| a | sim:honest | 8xH100 |\n| b | exec:env | |\n",
+        "target,gpu model,Total GPUs,gpu_ram\nsim:honest,H100,8,16\nexec:env\n",
+        "target,gpu,GPUs per node,machine id\nsim:honest,H100,8,1\nexec:env,,,4090\n",
     ],
 )
 def test_every_spelling_gives_the_same_hosts(read, text):
@@ -89,6 +97,16 @@ def test_a_target_keeps_its_own_spaces_and_commas(read, line, target, expect):
         ("target,GPU sold\nexec:env,H100\n", "if 'GPU sold' holds the cards sold"),
         ("exec:env, H100\nexec:env, A100\n", "line 2: line 1 has the same host with other cards"),
         ("target,name\nexec:env,a,b\n", "more cells"),
+        ("1,sim:renamed\nname,target\nb,sim:honest\n", "line 1: it holds a host, but the header is line 2"),
+        ("name,host\na,sim:renamed\nname,target\nb,sim:honest\n", "line 2: it holds a host"),
+        ('name,target,notes\na,exec:env,"\nb,sim:renamed,"\n', "line 2: a quote is not closed"),
+        ("name,,target\na,8xH100,sim:honest\n", "line 2: if '8xH100' is what was sold, title its column"),
+        ("target,offer\nsim:honest,8xH100\n", "title its column 'expect'"),
+        ("target,model,GPUs on offer\nsim:honest,H100,8\n", "title its column 'count'"),
+        ("exec:env A=1   8x RTX A6000\n", "double quotes"),
+        ("# name,target\na,sim:honest\n", "line 2: .* with no # before it"),
+        ("target   expect\nsim:honest  8xH100\n", "line 1: .* tabs or bars between"),
+        ('{"hosts": ["sim:honest"]}', "must be plain text"),
         ('target,name\nexec:env,"a\nsim:honest,b\n', "line 2: a quote is not closed"),
     ],
 )
@@ -130,3 +148,25 @@ def test_any_file_gives_hosts_or_a_message(read, pieces):
     except WitnessError as error:
         listings, code = [], error.code
     assert code == "bad-hosts" or all(each.label.startswith(("sim:", "exec:")) for each in listings)
+
+
+ROW = st.tuples(
+    st.sampled_from(["a", "#a", '"a', "name"]), st.sampled_from(["", "x", '"', '"x', 'x"', '"x"'])
+)
+
+
+@given(st.lists(ROW, min_size=1, max_size=6), st.lists(st.integers(0, 6), min_size=1, max_size=2))
+def test_no_stray_quote_or_header_loses_a_host_in_silence(read, rows, headers):
+    lines = [f"{name},sim:honest@{at},{note}" for at, (name, note) in enumerate(rows)]
+    for at in headers:
+        lines.insert(at, "name,target,notes")
+    try:
+        targets = {each.target for each in read("\n".join(lines))[0]}
+    except WitnessError:
+        return
+    assert targets == {f"sim:honest@{at}" for at, (name, _) in enumerate(rows) if name != "#a"}
+
+
+def test_under_a_heading_a_command_still_ends_before_its_cards(read):
+    (listing,) = read("Hosts\nexec:env A=1\t8xH100\n")[0]
+    assert (listing.target, listing.expect) == ("exec:env A=1", "8xH100")

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,14 +13,20 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.files import read_bounded
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding
-from gpuwitness.fleet.table import BadLine, Header, find_header, rows
+from gpuwitness.fleet.table import ABOUT_CARDS, BadLine, Header, Row, find_header, rows
 from gpuwitness.hosts import sim
-from gpuwitness.hosts.targets import Simulated, Ssh, Target, parse_target
+from gpuwitness.hosts.targets import Simulated, Ssh, Target, is_target, parse_target
 
 _SPACE = r"[\s,;|]+"
-_EMPTY = re.compile(r'[\s,;|"\ufeff\x1a]*(#.*)?')
+_EMPTY = re.compile(r'[\s,;|"\x1a]*(#.*)?')
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"(.*)')
+_COUNTED = re.compile(r"[1-9]\d? ?[x\xd7] ?[a-z]", re.IGNORECASE)
+_FEW = re.compile("[2-9]|1[0-6]")  # Cards in one host, where more is likelier their memory.
 _HEADER_LINES = 20
+_FORM = (
+    "The file must be plain text: one target a line, or a table under a header such as name,target,expect, "
+    "with no # before it and commas, semicolons, tabs or bars between."
+)
 _expectation = functools.lru_cache(1024)(catalog.parse_expect)
 
 
@@ -64,11 +70,12 @@ def read_listings(path: Path, expect: str | None = None) -> tuple[list[Listing],
     if expect is not None:
         _expectation(expect)
     lines, notes = _lines(path), list[Finding]()
-    listings, seen, repeats = [], dict[object, Listing](), []
+    listings, seen, repeats = list[Listing](), dict[object, Listing](), []
     try:
-        header = find_header(_head(lines))
-        for listing in _rows(lines, header, expect, notes) if header else _plain(lines):
-            listing = _checked(msgspec.structs.replace(listing, expect=listing.expect or expect))
+        for listing in _listed(lines, expect, notes):
+            listing = _checked(
+                msgspec.structs.replace(listing, expect=listing.expect or expect), not listings
+            )
             # Checked beside itself, an honest host would prove half of what it has.
             first = seen.setdefault((listing.place, listing.name), listing)
             if first is listing or listing.simulated:
@@ -95,34 +102,47 @@ def _bad(path: Path, problem: str) -> WitnessError:
 
 def _lines(path: Path) -> list[str]:
     try:
-        text = read_bounded(path, limits.HOSTS_FILE_BYTES).decode("utf-8-sig")
+        text = read_bounded(path, limits.HOSTS_FILE_BYTES).decode()
     except OSError as error:
         raise _bad(path, f"{error.strerror}.") from None
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise _bad(path, "it is not UTF-8 text; save it as UTF-8, or from a spreadsheet as 'CSV UTF-8'.")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined keep each one's byte order mark.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
     if text.count("\n") > limits.HOSTS_FILE_LINES:
         raise _bad(path, f"it is too long; split it into files of under {limits.HOSTS_FILE_LINES:,} lines.")
     return text.split("\n")
 
 
-def _checked(listing: Listing) -> Listing:
+def _checked(listing: Listing, is_first: bool) -> Listing:
     try:
         place = parse_target(listing.target)
         if isinstance(place, Simulated) and place.name not in sim.CASES:
             sim.open_host(place.name)
         listing.expected  # noqa: B018 (read, to be refused now)
     except WitnessError as error:
-        raise BadLine(listing.line, error.message.replace("--expect", "the expectation")) from None
+        problem = error.message.replace("--expect", "the expectation")
+        # Where not even the first is a target, the fault is likelier in the whole file's form.
+        advice = f" {_FORM}" if is_first and not is_target(listing.target) else ""
+        raise BadLine(listing.line, problem + advice) from None
     return listing
+
+
+def _listed(lines: Sequence[str], expect: str | None, notes: list[Finding]) -> Iterator[Listing]:
+    if not (header := find_header(_head(lines))):
+        return _plain(lines)
+    if not header.is_a_heading:
+        return _rows(lines, header, expect, notes)
+    heading = lines[header.line - 1]
+    return _plain(["" if at < header.line or line == heading else line for at, line in enumerate(lines)])
 
 
 def _head(lines: Sequence[str]) -> Sequence[str]:
     """The lines that may hold a header: up to the first that starts like a target, as "ssh command" does."""
     for number, line in enumerate(lines[:_HEADER_LINES], 1):
-        if not _EMPTY.fullmatch(line) and _reads(parse_target, _split(line)[0]):
+        if not _EMPTY.fullmatch(line) and is_target(_split(line)[0]):
             return lines[:number]
     return lines[:_HEADER_LINES]
 
@@ -132,11 +152,13 @@ def _rows(
 ) -> Iterator[Listing]:
     notes += header.notes(expect is not None)
     hidden = []
-    for line, cells, commented in rows(lines, header):
-        if not commented:
-            yield _row(line, cells, expect)
-        elif _reads(parse_target, cells["target"]):
-            hidden.append(line)
+    for row in rows(lines, header):
+        if not row.commented:
+            listing = _row(row.line, row.cells, expect)
+            _refuse_unread_cards(row, listing.expect)
+            yield listing
+        elif is_target(row.cells["target"]):
+            hidden.append(row.line)
     if hidden:
         message = f"Hosts whose row starts with # were left out: {len(hidden)}, from line {hidden[0]}."
         notes.append(Finding("commented-hosts", message))
@@ -151,11 +173,27 @@ def _row(line: int, cells: dict[str, str], default: str | None) -> Listing:
     if count and not sold:
         raise BadLine(line, "it gives a count of cards but no model; add one in a column named 'expect'.")
     if count and sold:
-        counted = _expectation(sold).count if _reads(_expectation, sold) else None
+        counted = _count(sold)
         if counted not in (None, int(count)):
             raise BadLine(line, f"it expects {counted} cards, but its count is {count}; mend one.")
         sold = sold if counted else f"{count}x {sold}"
     return Listing(line, cells["target"], sold, printable(cells.get("name", "")) or None)
+
+
+def _refuse_unread_cards(row: Row, sold: str | None) -> None:
+    """With its model or count passed over, one card could pass for eight."""
+    for title, cell in row.unread:
+        if cell.isdecimal():
+            lost = (
+                "count" if ABOUT_CARDS.search(title) and _FEW.fullmatch(cell) and not _count(sold) else None
+            )
+        else:
+            lost = "expect" if not (row.cells.get("expect") or (title and sold)) and _is_cards(cell) else None
+        if lost:
+            shown = printable(cell, 40)
+            raise BadLine(
+                row.line, f"if '{shown}' is what was sold, title its column '{lost}'; else remove it."
+            )
 
 
 def _plain(lines: Sequence[str]) -> Iterator[Listing]:
@@ -173,7 +211,7 @@ def _plain(lines: Sequence[str]) -> Iterator[Listing]:
 
 def _split(line: str) -> tuple[str, str]:
     """A target can hold spaces and commas, so it ends where its own form says that it can."""
-    line = line.strip(" \t\xa0\ufeff,;|")
+    line = line.strip(" \t\xa0,;|")
     if len(line) > limits.TARGET_CHARS:
         return line, ""
     if quoted := _QUOTED.fullmatch(line):
@@ -181,7 +219,7 @@ def _split(line: str) -> tuple[str, str]:
     command = line.lower().startswith("exec:")
     for gap in re.finditer(r"\s*[\t,;|]\s*|\s+(?=#)" if command else _SPACE, line):
         target, rest = line[: gap.start()], line[gap.end() :]
-        if not rest.startswith("-") and _reads(parse_target, target):
+        if not rest.startswith("-") and is_target(target):
             return target, _tail(rest)
     return line, ""
 
@@ -190,12 +228,16 @@ def _tail(text: str) -> str:
     return text.partition("#")[0].strip(' \t\xa0,;|"')
 
 
-def _reads(parse: Callable[[str], object], text: str) -> bool:
+def _is_cards(text: str) -> bool:
     try:
-        parse(text)
+        _expectation(text)
     except WitnessError:
         return False
     return True
+
+
+def _count(sold: str | None) -> int | None:
+    return _expectation(sold).count if sold and _is_cards(sold) else None
 
 
 def _may_end_in_cards(line: str, target: str) -> bool:
@@ -203,4 +245,5 @@ def _may_end_in_cards(line: str, target: str) -> bool:
     if not line.strip().lower().startswith("exec:"):
         return False
     words = target.split()[1:]
-    return any(_reads(_expectation, " ".join(words[-count:])) for count in range(1, min(len(words), 4) + 1))
+    ends = [" ".join(words[-count:]) for count in range(1, min(len(words), 4) + 1)]
+    return any(_is_cards(end) or _COUNTED.match(end) for end in ends)

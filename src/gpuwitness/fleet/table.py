@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuwitness.core import limits
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding
+from gpuwitness.hosts.targets import is_target
 
 # Each column's titles. Where a table has two of them, the earlier one counts.
 _COLUMNS = {
@@ -17,10 +18,14 @@ _COLUMNS = {
     "name": "name listing listingid id label",
     "login": "port sshport user username",
 }
-_NUMBER = r"(?:#|n|no|nr|num|number|count|qty|quantity)"
-_OF_CARDS = re.compile(rf"{_NUMBER}(?:of)?(?:gpu|card)s?|(?:gpu|card)s?{_NUMBER}")
+_NUMBER = r"(?:#|n|no|nr|num|number|count|qty|quantity|amount|total)"
+_OF_CARDS = re.compile(
+    rf"{_NUMBER}(?:of)?(?:gpu|card)s?|(?:gpu|card)s?(?:{_NUMBER}|per(?:host|node|machine|server|instance))"
+)
+ABOUT_CARDS = re.compile("gpu|card", re.IGNORECASE)
 _SEPARATORS = ",;\t|"
 _COMMENT = re.compile(r"#(?![0-9]|[A-Z/0]+[!?]$|N/A$)")  # Not a name such as #4711, nor a formula's error.
+_FILLER = re.compile(r"[-:=\x1a]*")  # An empty row, or the rule under a Markdown header.
 
 
 class BadLine(Exception):
@@ -31,6 +36,8 @@ class Row(NamedTuple):
     line: int
     cells: dict[str, str]
     """By column."""
+    unread: list[tuple[str, str]]
+    """Each other cell that is not empty, after its title."""
     commented: bool
 
 
@@ -43,6 +50,11 @@ class Header(NamedTuple):
     def plain(self) -> list[str]:
         bare = (re.sub(r"[^\w#]|_", "", title.lower()) for title in self.titles)
         return ["gpucount" if _OF_CARDS.fullmatch(each) else each.replace("#", "") for each in bare]
+
+    @property
+    def is_a_heading(self) -> bool:
+        """One word, such as "Hosts", under which a line may go on past its target."""
+        return not "".join(self.titles[1:]).strip()
 
     def found(self) -> dict[str, list[str]]:
         plain = self.plain
@@ -75,44 +87,76 @@ class Header(NamedTuple):
             if title and at not in columns.values()
         }
         for shown, title in unused.items():
-            if re.search("gpu|card", title) and not expecting and "expect" not in columns:
+            if ABOUT_CARDS.search(title) and not expecting and "expect" not in columns:
                 raise BadLine(
                     self.line, f"if {shown} holds the cards sold, title it 'expect'; else remove it."
                 )
         return [Finding("unused-columns", printable(f"Not read: {', '.join(unused)}."))] if unused else []
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[: limits.TARGET_CHARS]], delimiter=separator), [])
+
+
+def _holds_target(line: str, separator: str) -> bool:
+    return any(map(is_target, _cells(line, separator)))
+
+
 def find_header(lines: Sequence[str]) -> Header | None:
     """The line that names the most columns. What stands above it is a title, even if that is "Hosts"."""
-    headers = []
+    headers: dict[tuple[str, ...], Header] = {}
     for number, line in enumerate(lines, 1):
         for separator in _SEPARATORS:
-            titles = next(csv.reader([line[: limits.TARGET_CHARS]], delimiter=separator), [])
+            titles = _cells(line, separator)
             commented = re.match(r"\s*#", line) and (len(titles) < 2 or re.match(r"\s*#+ (?!of )", line))
             if not commented and (header := Header(number, separator, titles)).found()["target"]:
-                headers.append(header)
-    return max(headers, key=lambda each: (sum(map(bool, each.found().values())), each.line), default=None)
+                headers.setdefault(tuple(titles), header)
+    if not headers:
+        return None
+    header = max(headers.values(), key=lambda each: (sum(map(bool, each.found().values())), each.line))
+    for number, line in enumerate(lines[: header.line - 1], 1):
+        if not _COMMENT.match(line.lstrip()) and _holds_target(line, header.separator):
+            raise BadLine(number, f"it holds a host, but the header is line {header.line}; put that first.")
+    return header
+
+
+def _records(lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row under the header, after the number of its first line. No quote may hide a host."""
+    first, taken, at = header.line + 1, list[str](), header.columns()["target"]
+
+    def is_host(text: str) -> bool:
+        return any(map(is_target, text.replace('"', "").split(header.separator)[at : at + 1]))
+
+    def fed() -> Iterator[str]:
+        for text in lines[header.line :]:
+            if not taken and _COMMENT.match(text.lstrip()) and text.count('"') % 2:
+                text = text.replace('"', "")
+            taken.append(text)
+            yield text + "\n"
+
+    try:
+        for row in csv.reader(fed(), delimiter=header.separator, skipinitialspace=True):
+            if "".join(taken).count('"') % 2 or (len(taken) > 1 and sum(map(is_host, taken)) > 1):
+                raise BadLine(first, "a quote is not closed.")
+            yield first, [cell.strip() for cell in row]
+            first += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        raise BadLine(first, f"it is not CSV ({error}); look for a quote that is not closed.") from None
 
 
 def rows(lines: Sequence[str], header: Header) -> Iterator[Row]:
-    above, separator, titles = header
-    reader = csv.reader((line + "\n" for line in lines[above:]), delimiter=separator, skipinitialspace=True)
-    width = max(at for at, title in enumerate(titles, 1) if title.strip())
-    line, columns = above + 1, header.columns()
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if "".join(cells).strip("\x1a") and row != titles:
-                commented = bool(_COMMENT.match(cells[0]))
-                if any(cells[width:]) and not commented:
-                    raise BadLine(
-                        line, f"it has more cells than the header; quote any that holds {separator!r}."
-                    )
-                if "".join(lines[line - 1 : above + reader.line_num]).count('"') % 2 and not commented:
-                    raise BadLine(line, "a quote is not closed.")
-                yield Row(
-                    line, {column: "".join(cells[at : at + 1]) for column, at in columns.items()}, commented
-                )
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise BadLine(line, f"it is not CSV ({error}); look for a quote that is not closed.") from None
+    titles, columns = [title.strip() for title in header.titles], header.columns()
+    width = max(at for at, title in enumerate(titles, 1) if title)
+    others = [at for at in range(width) if at not in columns.values()]
+    for line, cells in _records(lines, header):
+        if _FILLER.fullmatch("".join(cells)) or cells == titles:
+            continue
+        commented = bool(_COMMENT.match(cells[0]))
+        if any(cells[width:]) and not commented:
+            advice = f"give each column a title, and quote any cell that holds {header.separator!r}"
+            raise BadLine(line, f"it has more cells than the header; {advice}.")
+        read = {column: "".join(cells[at : at + 1]) for column, at in columns.items()}
+        yield Row(
+            line, read, [(titles[at], cells[at]) for at in others if any(cells[at : at + 1])], commented
+        )

@@ -88,6 +88,14 @@ def parse_target(text: str) -> Target:
     raise _bad(f"The target is in no known form; use {_FORMS}.")
 
 
+def is_target(text: str) -> bool:
+    try:
+        parse_target(text)
+    except WitnessError:
+        return False
+    return True
+
+
 def _bad(message: str) -> WitnessError:
     return WitnessError("bad-target", message)
 
