@@ -1,6 +1,7 @@
 """Reads `--expect` as people type it."""
 
 import difflib
+import functools
 import re
 import unicodedata
 
@@ -27,19 +28,36 @@ class Expectation(msgspec.Struct, frozen=True):
 
 
 def parse_expect(text: str) -> Expectation:
-    shown = printable(text)
-    plain = " ".join(unicodedata.normalize("NFKC", text).lower().split())
-    plain = re.sub("[\N{MULTIPLICATION SIGN}\N{MULTIPLICATION X}]", "x", plain)
-    plain = plain.replace("gib", "gb")
+    if found := find_expect(text):
+        return found
+    shown, plain = printable(text), _plain(text)
     if len(plain) > limits.TEXT_CHARS:
         raise WitnessError("bad-expect", "--expect is too long; give a count and a model, such as 8xH100.")
-    readings = _readings(plain)
-    for count, name in readings:
-        if matches := tuple(model for model in models() if _pattern(model).fullmatch(_squeezed(name))):
-            if count == 0:
-                raise WitnessError("bad-expect", f"--expect '{shown}' asks for no cards; give 1 or more.")
-            return Expectation(count, matches, shown)
-    raise WitnessError("bad-expect", f"--expect '{shown}' {_advice(readings)}")
+    if _match(plain):
+        raise WitnessError("bad-expect", f"--expect '{shown}' asks for no cards; give 1 or more.")
+    raise WitnessError("bad-expect", f"--expect '{shown}' {_advice(_readings(plain))}")
+
+
+def find_expect(text: str) -> Expectation | None:
+    """For text that may well name no card, since working out advice is slow."""
+    plain = _plain(text)
+    found = _match(plain) if len(plain) <= limits.TEXT_CHARS else None
+    return Expectation(*found, printable(text)) if found and found[0] != 0 else None
+
+
+def _plain(text: str) -> str:
+    plain = " ".join(unicodedata.normalize("NFKC", text).lower().split())
+    return re.sub("[\N{MULTIPLICATION SIGN}\N{MULTIPLICATION X}]", "x", plain).replace("gib", "gb")
+
+
+def _match(plain: str) -> tuple[int | None, tuple[Model, ...]] | None:
+    for count, name in _readings(plain):
+        typed = _squeezed(name)
+        if matches := tuple(
+            model for model in models() if _pattern(model.family, model.words).fullmatch(typed)
+        ):
+            return count, matches
+    return None
 
 
 def _readings(plain: str) -> list[tuple[int | None, str]]:
@@ -56,11 +74,12 @@ def _squeezed(name: str) -> str:
     return re.sub(r"[\s_,()'\"\u2010-\u2015-]", "", name.lower())
 
 
-def _pattern(model: Model) -> re.Pattern[str]:
-    family = _squeezed(model.family).removeprefix("rtx")
+@functools.cache
+def _pattern(name: str, own_words: tuple[str, ...]) -> re.Pattern[str]:
+    family = _squeezed(name).removeprefix("rtx")
     # "H100s" is a plural, but a V100S is another card.
     plural = "" if family == "v100" else "s?"
-    words = "|".join((*model.words, *_FILLER))
+    words = "|".join((*own_words, *_FILLER))
     return re.compile(f"{_BRANDS}(?:{words})*{family}{plural}(?:{words})*")
 
 

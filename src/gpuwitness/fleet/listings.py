@@ -183,17 +183,18 @@ def _row(line: int, cells: dict[str, str], default: str | None) -> Listing:
 def _refuse_unread_cards(row: Row, sold: str | None) -> None:
     """With its model or count passed over, one card could pass for eight."""
     for title, cell in row.unread:
-        if cell.isdecimal():
-            lost = (
-                "count" if ABOUT_CARDS.search(title) and _FEW.fullmatch(cell) and not _count(sold) else None
-            )
+        if ABOUT_CARDS.search(title) and _FEW.fullmatch(cell) and not _count(sold):
+            column = "count"
+        elif not (cell.isdecimal() or row.cells.get("expect") or (title and sold)) and catalog.find_expect(
+            cell
+        ):
+            column = "expect"
         else:
-            lost = "expect" if not (row.cells.get("expect") or (title and sold)) and _is_cards(cell) else None
-        if lost:
-            shown = printable(cell, 40)
-            raise BadLine(
-                row.line, f"if '{shown}' is what was sold, title its column '{lost}'; else remove it."
-            )
+            continue
+        shown = printable(cell, 40)
+        raise BadLine(
+            row.line, f"if '{shown}' is what was sold, title its column '{column}'; else remove it."
+        )
 
 
 def _plain(lines: Sequence[str]) -> Iterator[Listing]:
@@ -228,16 +229,9 @@ def _tail(text: str) -> str:
     return text.partition("#")[0].strip(' \t\xa0,;|"')
 
 
-def _is_cards(text: str) -> bool:
-    try:
-        _expectation(text)
-    except WitnessError:
-        return False
-    return True
-
-
 def _count(sold: str | None) -> int | None:
-    return _expectation(sold).count if sold and _is_cards(sold) else None
+    found = catalog.find_expect(sold or "")
+    return found.count if found else None
 
 
 def _may_end_in_cards(line: str, target: str) -> bool:
@@ -246,4 +240,4 @@ def _may_end_in_cards(line: str, target: str) -> bool:
         return False
     words = target.split()[1:]
     ends = [" ".join(words[-count:]) for count in range(1, min(len(words), 4) + 1)]
-    return any(_is_cards(end) or _COUNTED.match(end) for end in ends)
+    return any(catalog.find_expect(end) or _COUNTED.match(end) for end in ends)
