@@ -11,9 +11,11 @@ from gpuwitness.core import limits
 
 def held():
     """This process's threads, descriptors and, on Linux, children."""
-    children = [
-        pid for listing in Path("/proc/self/task").glob("*/children") for pid in listing.read_text().split()
-    ]
+    try:
+        listings = [each.read_text() for each in Path("/proc/self/task").glob("*/children")]
+    except (FileNotFoundError, ProcessLookupError):
+        return held()  # A thread has just ended, and its children have passed to another.
+    children = [pid for listing in listings for pid in listing.split()]
     return {*threading.enumerate(), *map(int, os.listdir("/dev/fd")), *children}  # noqa: PTH208
 
 
