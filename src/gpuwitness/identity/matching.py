@@ -7,6 +7,8 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from gpuwitness.core.text import printable
 from gpuwitness.identity import population
@@ -17,9 +19,12 @@ K = TypeVar("K", bound=Hashable)
 _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 
 # The distance in each readout, as a root mean square, that alone brings the fused score down to SAME.
-# On the 22 cards that set these, two readings of one card were at most 14, 0.35 and 0.34 apart. Two floor
-# plans were at least 0.87 apart, and two cards with one floor plan at least 0.48 in their levelled tickets.
+# On the 35 cards that set these, two floor plans were at least 0.78 apart, and heat moved a card's levelled
+# tickets by up to 0.31.
 REACH = (40, 0.36, 0.65)
+# Where several cards have one floor plan, only the tickets part them, so their reach is cut to 0.24. Two such
+# H200s were 0.28 apart, and no reading of a rested card was over 0.22 from the mean of its others.
+_NARROWING = 1.5
 SAME = 0.92
 NEW = 0.84
 FEWEST_CARDS = 4
@@ -34,11 +39,15 @@ class Scale(msgspec.Struct, frozen=True):
 
     spreads: tuple[_Spread, _Spread, _Spread]
     cards: int
+    shared_plans: Annotated[tuple[bytes, ...], msgspec.Meta(max_length=SCALE_CARDS)] = ()
+    """The floor plans that more than one of those cards has."""
 
     def scores(self, these: Floats, those: Floats) -> Floats:
         """By readout, this and that: 1 for equal traits, and less as they part. Their mean is fused."""
         pairs = zip(levelled(these), levelled(those), self.spreads, strict=True)
-        return np.stack([1 - _squared_distances(a, b) / spread for a, b, spread in pairs])
+        losses = np.stack([_squared_distances(a, b) / spread for a, b, spread in pairs])
+        losses[1][np.ix_(self._shares_a_plan(these), self._shares_a_plan(those))] *= _NARROWING**2
+        return 1 - losses
 
     def fused(self, these: Floats, those: Floats) -> Floats:
         """In slices that stay in the CPU's cache."""
@@ -46,9 +55,24 @@ class Scale(msgspec.Struct, frozen=True):
         return np.hstack([self.scores(these, each).mean(0) for each in slices])
 
     def points(self, traits: Floats, centre: Floats) -> Floats:
-        """Rows for `same_pairs`: a fused score is 1 less their squared distance. All need one centre."""
-        parts = zip(levelled(traits), levelled(centre), self.spreads, strict=True)
+        """Rows for `same_pairs`. All need one centre.
+
+        Within a floor plan, a fused score is 1 less their squared distance.
+        """
+        own = levelled(traits)
+        own[1][self._shares_a_plan(traits)] *= _NARROWING
+        parts = zip(own, levelled(centre), self.spreads, strict=True)
         return np.hstack([(a - b) / np.float32(len(READOUTS) * spread) ** 0.5 for a, b, spread in parts])
+
+    def _shares_a_plan(self, traits: Floats) -> NDArray[np.bool_]:
+        shares = np.zeros(len(traits), bool)
+        for plan in self.shared_plans:
+            shares |= _have_plan(traits, np.frombuffer(plan, "<f4"))
+        return shares
+
+
+def _have_plan(traits: Floats, plan: Floats) -> NDArray[np.bool_]:
+    return np.asarray(np.square(split(traits)[2] - plan).mean(1) <= REACH[2] ** 2)
 
 
 def same_pairs(these: Floats, those: Floats) -> list[list[int]]:
@@ -84,8 +108,11 @@ def scale_of(traits: Sequence[Floats]) -> Scale | None:
     parts = zip(split(sample), REACH, strict=True)
     first, second, third = (part.shape[1] * reach**2 / len(READOUTS) / (1 - SAME) for part, reach in parts)
     scale = Scale((first, second, third), len(sample))
+    for plan, different in zip(split(sample)[2], scale.fused(sample, sample) <= NEW, strict=True):
+        if (different & _have_plan(sample, plan) & ~scale._shares_a_plan(sample)).any():
+            scale = replace(scale, shared_plans=(*scale.shared_plans, plan.astype("<f4").tobytes()))
     cards = len(set(first_alike(sample, scale)))
-    return Scale(scale.spreads, cards) if cards >= FEWEST_CARDS else None
+    return replace(scale, cards=cards) if cards >= FEWEST_CARDS else None
 
 
 @functools.lru_cache
