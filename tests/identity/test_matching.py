@@ -102,10 +102,13 @@ def test_six_real_h100s_are_told_apart(outside):
     assert result.verdict == "inconclusive"
 
 
-def test_the_six_h100s_would_not_be_matched_even_with_one_floor_plan(outside):
+def test_the_six_h100s_would_be_new_cards_even_with_one_floor_plan(outside):
     traits, cards = np.stack([each.reading.traits() for each in outside]), np.array([e.card for e in outside])
-    fused = (matching.scale_of(list(traits)).scores(traits, traits)[:2].sum(0) + 1) / 3
-    assert fused[cards[:, None] != cards].max() < matching.SAME < fused[cards[:, None] == cards].min()
+    split(traits)[2][:] = split(traits)[2][0]
+    fused = matching.scale_of(list(traits)).fused(traits, traits)
+    own, others = fused[cards[:, None] == cards].min(), fused[cards[:, None] != cards].max()
+    print(f"One card at least {own:.3f}; two cards at most {others:.3f}")
+    assert others < matching.NEW < matching.SAME < own
 
 
 def test_the_shipped_cards_are_told_apart():
@@ -118,9 +121,9 @@ def test_the_shipped_cards_are_told_apart():
 
 
 def test_one_reading_is_mostly_enough_to_enrol_a_real_card():
-    shipped = {(each.card, each.reading.id): each.reading for each in population.reference(False)}
+    readings = {(each.card, each.reading.id): each.reading for each in population.reference(False)}
     own, others = [], []
-    for alike in matching.by_series(shipped):
+    for alike in matching.by_series(readings):
         traits = np.stack([reading.traits() for reading in alike.values()])
         cards = np.array([card for card, _ in alike])
         fused = matching.scale_for([*alike.values()]).fused(traits, traits)
@@ -132,26 +135,60 @@ def test_one_reading_is_mostly_enough_to_enrol_a_real_card():
     assert max(others) < matching.SAME
 
 
+def shipped(card):
+    return [each.reading for each in population.reference(False) if each.card == card]
+
+
+def test_two_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
+    readings = [*shipped("aec90d63d50c")[:3], *shipped("b502a0dc61fa")[:3]]
+    assert matching.find_dies(dict(enumerate(readings))).groups == ((0, 1, 2), (3, 4, 5))
+    scale, traits = matching.scale_for(readings), np.stack([each.traits() for each in readings])
+    points = scale.points(traits, traits[0])
+    assert matching.same_pairs(points, points) == np.argwhere(np.kron(np.eye(2), np.ones((3, 3)))).tolist()
+    assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
+
+
+def test_a_real_card_with_a_floor_plan_of_its_own_is_the_same_when_hot():
+    *rested, hot = shipped("03bcf3588508")[:4]
+    assert matching.find_dies({0: rested[0], 1: hot}).groups == ((0, 1),)
+
+
+def test_a_floor_plan_is_shared_only_by_cards_that_differ():
+    def shared(*more):
+        return matching.scale_of([each.traits() for each in (*map(of, range(4)), *more)]).shared_plans
+
+    twins = [of(die, body=of(die).body[:RACES] + of(1).body[RACES:]) for die in (7, 8)]
+    assert (len(shared(of(1), of(1))), len(shared(*twins))) == (0, 1)
+
+
 def test_a_real_card_is_the_same_when_its_gaps_widen():
-    first, _, wider = (each.reading for each in population.reference(False) if each.card == "7acaae927c60")
+    first, _, wider = shipped("7acaae927c60")[:3]
     assert split(wider.traits())[1].std() > 1.3 * split(first.traits())[1].std()
     assert matching.find_dies({0: first, 1: wider}).groups == ((0, 1),)
 
 
+def with_a_design_card(others, die):
+    held_out = [label(of(card), f"{card:012x}") for card in range(others) for _ in "ab"]
+    return evaluate([*held_out, *(label(of(die), "312ce05e4d19") for _ in "ab")])
+
+
 def test_cards_that_shaped_the_matcher_are_also_scored_apart():
-    shipped = [each for each in population.reference(False) if each.card == "312ce05e4d19"]
-    others = [label(of(card), f"{card:012x}") for card in range(5) for _ in range(2)]
-    (note,) = (each for each in evaluate(shipped + others).findings if each.code == "in-sample")
-    assert ("1 of the cards" in note.message, note.verdict) == (True, "inconclusive")
-    assert "other 5 alone give an accuracy of 1.000" in note.message
+    result = with_a_design_card(5, die=50)
+    note = result.findings[-1]
+    assert (result.cards, "1 of the cards" in note.message, note.verdict) == (6, True, "inconclusive")
+    assert "other 5 give an accuracy of 1.000" in note.message
 
 
-@pytest.mark.parametrize(("twin", "verdict"), [(50, "pass"), (0, "degraded")])
-def test_enough_other_cards_are_scored_alone_but_no_false_match_is_left_out(twin, verdict):
-    others = [label(of(card), f"{card:012x}") for card in range(12) for _ in range(2)]
-    result = evaluate([*others, *(label(of(twin), "312ce05e4d19") for _ in range(2))])
-    assert (result.cards, result.accuracy, result.verdict) == (12, 1, verdict)
+def test_enough_other_cards_are_scored_alone():
+    result = with_a_design_card(12, die=50)
+    assert (result.cards, result.readings, result.accuracy, result.verdict) == (12, 24, 1, "pass")
     assert "With them, all 13" in result.findings[-1].message
+
+
+def test_a_card_that_is_taken_for_one_that_shaped_the_matcher_counts_as_a_false_match():
+    result = with_a_design_card(12, die=0)
+    assert (result.cards, result.false_matches, result.accuracy) == (12, 2, 22 / 24)
+    assert (result.findings[-1].verdict, "4 false" in result.findings[-1].message) == ("degraded", True)
 
 
 def test_cards_read_on_two_days_are_reported_apart():

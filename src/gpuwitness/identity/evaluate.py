@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
@@ -20,7 +21,7 @@ from gpuwitness.identity.statistics import Array
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
 # The first cards of the shipped population were in hand when the matcher and the reading were designed.
-_SEEN_IN_DESIGN = 26
+_SEEN_IN_DESIGN = 35
 
 
 class Readout(msgspec.Struct, frozen=True):
@@ -56,15 +57,16 @@ class _Scored(msgspec.Struct):
     """One series, with its readings in the order of their cards."""
 
     model: str
-    labels: Array
+    cards: Array
     scores: Array
     """By readout and then fused, reading and reading."""
-    right: int
-    new: int
-    false: list[int]
-    """The card of each false match."""
+    right: Array
+    new: Array
+    false: Array
+    counted: Array
+    """The readings that the figures are of. The others are enrolled all the same."""
     capacity_bits: float | None
-    later: list[tuple[int, bool]]
+    later: list[tuple[str, bool]]
     """For each reading from after its card's first day: the card, and whether that day's alone find it."""
 
 
@@ -88,14 +90,14 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
     for alike in matching.by_series(distinct):
         counts = Counter(card for card, _ in alike)
         repeated = sorted(key for key in alike if counts[key[0]] > 1)
-        labels = np.unique([card for card, _ in repeated], return_inverse=True)[1]
-        if series := _score([alike[key] for key in repeated], labels):
+        cards = np.array([card for card, _ in repeated])
+        if series := _score([alike[key] for key in repeated], cards):
             scored.append(series)
         else:
             message = (
                 f"Scoring '{printable(next(iter(alike.values())).model)}' needs {matching.FEWEST_CARDS + 1} "
                 f"different cards, each read twice or more; "
-                f"of the {len(counts)} here, {len(set(labels))} are read so."
+                f"of the {len(counts)} here, {len(set(cards))} are read so."
             )
             findings.append(Finding("left-out", message))
     if scored:
@@ -104,34 +106,40 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
         _draw(scored, picture)
     elif picture:
         findings.append(Finding("no-picture", "Nothing could be scored, so no picture was drawn."))
+    scored, in_sample = _held_out(scored)
     result = _figures(scored) if scored else Evaluation(verdict=Verdict.PASS)
-    findings[:0] = _judge(result, max((len(set(each.labels)) for each in scored), default=0), bool(distinct))
+    findings = [*_judge(result, _counts(scored), bool(distinct)), *findings, *in_sample]
     simulated = any(reading.simulated for reading in distinct.values())
-    return _held_out(_with(msgspec.structs.replace(result, simulated=simulated), findings), distinct)
+    return replace(result, verdict=verdict_of(findings), findings=tuple(findings), simulated=simulated)
 
 
-def _with(result: Evaluation, findings: list[Finding]) -> Evaluation:
-    return msgspec.structs.replace(result, verdict=verdict_of(findings), findings=tuple(findings))
-
-
-def _held_out(whole: Evaluation, readings: dict[tuple[str, str], Reading]) -> Evaluation:
-    """Once they are enough for a verdict, only the cards that did not shape the matcher are scored."""
-    shipped = [*dict.fromkeys(each.card for each in population.reference(False))]
-    if not (seen := {*shipped[:_SEEN_IN_DESIGN]} & {card for card, _ in readings}):
-        return whole
-    rest = evaluate(population.label(each, card) for (card, _), each in readings.items() if card not in seen)
-    shaped = f"{len(seen)} of the cards shaped the matcher"
-    if any(each.code == "too-few-cards" for each in rest.findings):
-        alone = (
-            f"The other {rest.cards} alone give {_briefly(rest)}"
-            if rest.cards
-            else "Too few others are here to score apart"
+def _held_out(scored: list[_Scored]) -> tuple[list[_Scored], list[Finding]]:
+    """Once they are enough for a verdict, only the cards that did not shape the matcher are counted."""
+    design = [*dict.fromkeys(each.card for each in population.reference(False))][:_SEEN_IN_DESIGN]
+    masked = [replace(each, counted=~np.isin(each.cards, design)) for each in scored]
+    if not (seen := sum(_counts(scored)) - sum(_counts(masked))):
+        return scored, []
+    rest = [each for each in masked if each.counted.any()]
+    shaped = f"{seen} of the cards shaped the matcher"
+    if not _are_enough(_counts(rest)):
+        others = (
+            f"The other {sum(_counts(rest))} give {_briefly(_figures(rest))}" if rest else "No other is here"
         )
-        message = f"{shaped}, and so flatter it. {alone}."
-        return _with(whole, [*whole.findings, Finding("in-sample", message, Verdict.INCONCLUSIVE)])
-    message = f"{shaped}, and are not scored. With them, all {whole.cards} give {_briefly(whole)}."
-    verdict = Verdict.DEGRADED if whole.false_matches else Verdict.PASS
-    return _with(rest, [*rest.findings, Finding("in-sample", message, verdict)])
+        return scored, [Finding("in-sample", f"{shaped}, and so flatter it. {others}.", Verdict.INCONCLUSIVE)]
+    whole = _figures(scored)
+    message = (
+        f"{shaped}, so are enrolled but not scored. With them, all {whole.cards} give {_briefly(whole)}."
+    )
+    return rest, [Finding("in-sample", message, Verdict.DEGRADED if whole.false_matches else Verdict.PASS)]
+
+
+def _counts(scored: list[_Scored]) -> list[int]:
+    """How many cards of each series are counted."""
+    return [len(set(each.cards[each.counted])) for each in scored]
+
+
+def _are_enough(counts: list[int]) -> bool:
+    return sum(counts) >= _CARDS and max(counts) >= _OF_ONE_MODEL
 
 
 def _briefly(result: Evaluation) -> str:
@@ -139,17 +147,17 @@ def _briefly(result: Evaluation) -> str:
     return f"{shares} and {result.false_matches} false matches"
 
 
-def _score(readings: list[Reading], labels: Array) -> _Scored | None:
+def _score(readings: list[Reading], cards: Array) -> _Scored | None:
     if not readings:
         return None
     traits = np.stack([reading.traits() for reading in readings])
-    cards = range(labels.max() + 1)
-    enrolled = np.stack([traits[labels == card].mean(0) for card in cards])
+    names, firsts = np.unique(cards, return_index=True)
+    enrolled = np.stack([traits[cards == card].mean(0) for card in names])
     scores = np.empty((len(READOUTS) + 1, len(traits), len(traits)), np.float32)
-    right, new, false, later = 0, 0, [], []
+    (right, new, false), later = np.zeros((3, len(traits)), bool), []
     days = np.array([reading.taken[: len("YYYY-MM-DD")] for reading in readings])
-    for card in cards:
-        others, rows = np.delete(enrolled, card, 0), np.flatnonzero(labels == card)
+    for card in names:
+        others, rows = enrolled[names != card], np.flatnonzero(cards == card)
         if (scale := matching.scale_of(list(others))) is None:
             return None
         scores[:-1, rows] = scale.scores(traits[rows], traits)
@@ -161,13 +169,13 @@ def _score(readings: list[Reading], labels: Array) -> _Scored | None:
                 later.append((card, usable and _is_found(scale, traits[row], traits[first_day], best)))
             if not usable:
                 continue
-            right += _is_found(scale, traits[row], traits[rows[rows != row]], best)
-            new += outcome_of(best, second) == "new-card"
-            false += [card] * (outcome_of(best, second) == "same-card")
+            right[row] = _is_found(scale, traits[row], traits[rows[rows != row]], best)
+            new[row] = outcome_of(best, second) == "new-card"
+            false[row] = outcome_of(best, second) == "same-card"
     scores[-1] = scores[:-1].mean(0)
-    firsts = np.unique(labels, return_index=True)[1]
     model = printable(f"{readings[0].model}, {readings[0].sms} SMs")
-    return _Scored(model, labels, scores, right, new, false, statistics.capacity_bits(traits[firsts]), later)
+    bits = statistics.capacity_bits(traits[firsts])
+    return _Scored(model, cards, scores, right, new, false, np.ones(len(traits), bool), bits, later)
 
 
 def _is_found(scale: matching.Scale, traits: Array, enrolled: Array, best_other: float) -> bool:
@@ -189,10 +197,11 @@ def _across_days(scored: list[_Scored]) -> Finding:
 
 
 def _figures(scored: list[_Scored]) -> Evaluation:
-    cards, readings = sum(len(set(each.labels)) for each in scored), sum(len(each.labels) for each in scored)
-    right, new = sum(each.right for each in scored), sum(each.new for each in scored)
+    cards, readings = sum(_counts(scored)), sum(int(each.counted.sum()) for each in scored)
+    right = sum(int(each.right[each.counted].sum()) for each in scored)
+    new = sum(int(each.new[each.counted].sum()) for each in scored)
+    mistaken = [card for each in scored for card in each.cards[each.false & each.counted]]
     readouts = {name: _readout(scored, at) for at, name in enumerate((*READOUTS, "fused"))}
-    mistaken_cards = sum(len(set(each.false)) for each in scored)
     return Evaluation(
         verdict=Verdict.PASS,
         cards=cards,
@@ -201,35 +210,39 @@ def _figures(scored: list[_Scored]) -> Evaluation:
         accuracy_interval=statistics.interval(right, readings),
         new_card_rate=new / readings,
         new_card_interval=statistics.interval(new, readings),
-        false_matches=sum(len(each.false) for each in scored),
-        false_match_bound=statistics.interval(mistaken_cards, cards, tail=0.05)[1],
+        false_matches=len(mistaken),
+        false_match_bound=statistics.interval(len(set(mistaken)), cards, tail=0.05)[1],
         auc=readouts["fused"].auc,
         equal_error_rate=readouts["fused"].equal_error_rate,
-        permutation_p=statistics.permutation_p(
-            [(each.labels, statistics.nearest(each.scores[-1])) for each in scored]
-        ),
+        permutation_p=statistics.permutation_p([_neighbours(each) for each in scored]),
         capacity_bits={each.model: each.capacity_bits for each in scored},
         readouts=readouts,
     )
 
 
+def _neighbours(series: _Scored) -> tuple[Array, Array]:
+    """The counted readings' cards as numbers, and each one's nearest among them."""
+    labels = np.unique(series.cards[series.counted], return_inverse=True)[1]
+    return labels, statistics.nearest(series.scores[-1][np.ix_(series.counted, series.counted)])
+
+
 def _readout(scored: list[_Scored], at: int) -> Readout:
     genuine, impostor, hits = [], [], []
     for each in scored:
-        same, scores = each.labels[:, None] == each.labels, each.scores[at]
-        genuine.append(scores[same & ~np.eye(len(same), dtype=bool)])
-        impostor.append(scores[~same])
-        hits.append(each.labels == each.labels[statistics.nearest(scores)])
+        same, scores, counted = each.cards[:, None] == each.cards, each.scores[at], each.counted[:, None]
+        genuine.append(scores[counted & same & ~np.eye(len(same), dtype=bool)])
+        impostor.append(scores[counted & ~same])
+        hits.append((each.cards == each.cards[statistics.nearest(scores)])[each.counted])
     pairs = np.concatenate(genuine), np.concatenate(impostor)
     return Readout(
         float(np.concatenate(hits).mean()), statistics.auc(*pairs), statistics.equal_error_rate(*pairs)
     )
 
 
-def _judge(result: Evaluation, most_of_one_model: int, any_readings: bool) -> Iterator[Finding]:
-    if result.cards < _CARDS or most_of_one_model < _OF_ONE_MODEL:
+def _judge(result: Evaluation, counts: list[int], any_readings: bool) -> Iterator[Finding]:
+    if not _are_enough(counts):
         has = (
-            f"{result.cards} could be scored, {most_of_one_model} of one model"
+            f"{result.cards} could be scored, {max(counts, default=0)} of one model"
             if any_readings
             else "this population is empty, so no accuracy is known for this probe"
         )
@@ -243,7 +256,7 @@ def _judge(result: Evaluation, most_of_one_model: int, any_readings: bool) -> It
         ("share of unenrolled cards' readings called new", result.new_card_rate, _NEW),
     ):
         if figure is not None and figure < least:
-            yield Finding("below-target", f"The {what} is {figure:.3f}, under {least}.", Verdict.DEGRADED)
+            yield Finding("below-target", f"The {what} is {figure:.4f}, under {least}.", Verdict.DEGRADED)
     if result.false_matches:
         message = f"{result.false_matches} readings were taken for another card's."
         yield Finding("false-match", message, Verdict.DEGRADED)
