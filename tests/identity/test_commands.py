@@ -167,6 +167,21 @@ def test_a_model_with_no_population_is_told_once_enough_are_enrolled(rent):
     assert run("cards", "name", "z1", "Z2", "--simulated").code == 2
 
 
+def test_cards_with_one_floor_plan_are_parted_and_the_doubt_is_said(rent, monkeypatch):
+    modelled, races = dies.modelled_body, 2 * (2 * 4096 + 4 * 132)
+    plain = gpuwitness.identify(rent(Card(die=9)))
+    assert (plain.cards[0].identity.shared_floor_plan, "shared-floor-plan" in codes(plain)) == (False, False)
+    monkeypatch.setattr(
+        dies, "modelled_body", lambda die, *rest: modelled(die, *rest)[:races] + modelled(0, *rest)[races:]
+    )
+    first = gpuwitness.identify(rent(*(Card(name="Z", die=die) for die in range(4))))
+    assert (outcomes(first), "shared-floor-plan" in codes(first)) == (["new-card"] * 4, True)
+    assert gpuwitness.verify(first.record, allow_simulated=True).cards == first.cards
+    again = gpuwitness.identify(rent(*(Card(name="Z", die=die) for die in (0, 1, 2, 7))))
+    assert outcomes(again) == ["same-card"] * 3 + ["new-card"]
+    assert ["Heat can" in each.message for each in again.findings if each.code == "swapped"] == [True]
+
+
 def test_a_busy_card_is_not_enrolled():
     assert run("cards", "enroll", gpuwitness.identify("sim:shared").record).code == 4
     assert not enrolled("--simulated")

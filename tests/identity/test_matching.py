@@ -139,12 +139,14 @@ def shipped(card):
     return [each.reading for each in population.reference(False) if each.card == card]
 
 
-def test_two_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
-    readings = [*shipped("aec90d63d50c")[:3], *shipped("b502a0dc61fa")[:3]]
-    assert matching.find_dies(dict(enumerate(readings))).groups == ((0, 1, 2), (3, 4, 5))
+def test_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
+    readings = [
+        each for card in ("aec90d63d50c", "b502a0dc61fa", "327fb70d7552") for each in shipped(card)[:3]
+    ]
+    assert matching.find_dies(dict(enumerate(readings))).groups == ((0, 1, 2), (3, 4, 5), (6, 7, 8))
     scale, traits = matching.scale_for(readings), np.stack([each.traits() for each in readings])
     points = scale.points(traits, traits[0])
-    assert matching.same_pairs(points, points) == np.argwhere(np.kron(np.eye(2), np.ones((3, 3)))).tolist()
+    assert matching.same_pairs(points, points) == np.argwhere(np.kron(np.eye(3), np.ones((3, 3)))).tolist()
     assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
 
 
@@ -209,6 +211,12 @@ def test_evaluation_sees_wrong_labels():
     mixed = evaluate([label(of(at // 3), f"{at % 12:012x}") for at in range(36)])
     assert (mixed.verdict, mixed.accuracy) == ("degraded", 0)
     assert mixed.auc < 0.6 < mixed.permutation_p
+
+
+def test_a_card_that_reads_as_two_others_is_a_false_match():
+    dies = [*range(5), 0, 0]
+    result = evaluate([label(of(die), f"{card:012x}") for card, die in enumerate(dies) for _ in "ab"])
+    assert result.false_matches == 6
 
 
 def test_an_empty_population_says_what_it_lacks(tmp_path):

@@ -21,7 +21,7 @@ from gpuwitness.identity.statistics import Array
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
 # The first cards of the shipped population were in hand when the matcher and the reading were designed.
-_SEEN_IN_DESIGN = 35
+_SEEN_IN_DESIGN = 50
 
 
 class Readout(msgspec.Struct, frozen=True):
@@ -43,7 +43,7 @@ class Evaluation(Result, frozen=True, kw_only=True):
     """The share that get *new card* with their card left out."""
     new_card_interval: tuple[float, float] | None = None
     false_matches: int | None = None
-    """Readings that get *same card* with their card left out."""
+    """Readings that would get *same card* if some other card alone were enrolled."""
     false_match_bound: float | None = None
     """An upper bound on the share of cards that have any such reading."""
     auc: float | None = None
@@ -171,7 +171,7 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
                 continue
             right[row] = _is_found(scale, traits[row], traits[rows[rows != row]], best)
             new[row] = outcome_of(best, second) == "new-card"
-            false[row] = outcome_of(best, second) == "same-card"
+            false[row] = best >= matching.SAME
     scores[-1] = scores[:-1].mean(0)
     model = printable(f"{readings[0].model}, {readings[0].sms} SMs")
     bits = statistics.capacity_bits(traits[firsts])

@@ -91,6 +91,12 @@ def untold(identities: Mapping[int, Identity]) -> Iterator[Finding]:
 
 
 def _caveats(cards: tuple[IdentifiedCard, ...]) -> Iterator[Finding]:
+    if shared := [card.index for card in cards if card.identity.shared_floor_plan]:
+        yield Finding(
+            "shared-floor-plan",
+            f"Other dies have the floor plan of card{'s' * (len(shared) > 1)} {listed(shared)}. Such cards "
+            "are told apart less surely, and one that is hot may read as new.",
+        )
     bounds = [card.identity.false_match_bound for card in cards if card.identity.id]
     if not bounds:
         return

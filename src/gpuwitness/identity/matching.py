@@ -19,12 +19,11 @@ K = TypeVar("K", bound=Hashable)
 _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 
 # The distance in each readout, as a root mean square, that alone brings the fused score down to SAME.
-# On the 35 cards that set these, two floor plans were at least 0.78 apart, and heat moved a card's levelled
-# tickets by up to 0.31.
+# On the 50 cards that set these, heat moved a card's levelled tickets by up to 0.31.
 REACH = (40, 0.36, 0.65)
-# Where several cards have one floor plan, only the tickets part them, so their reach is cut to 0.24. Two such
-# H200s were 0.28 apart, and no reading of a rested card was over 0.22 from the mean of its others.
-_NARROWING = 1.5
+# Where several cards have one floor plan, only the tickets part them, so their reach is cut to 0.14: two such
+# H200s were 0.18 apart. A card that heat moves further is missed, which is the lesser error.
+_NARROWING = 2.6
 SAME = 0.92
 NEW = 0.84
 FEWEST_CARDS = 4
@@ -46,7 +45,7 @@ class Scale(msgspec.Struct, frozen=True):
         """By readout, this and that: 1 for equal traits, and less as they part. Their mean is fused."""
         pairs = zip(levelled(these), levelled(those), self.spreads, strict=True)
         losses = np.stack([_squared_distances(a, b) / spread for a, b, spread in pairs])
-        losses[1][np.ix_(self._shares_a_plan(these), self._shares_a_plan(those))] *= _NARROWING**2
+        losses[1][np.ix_(self.shares_a_plan(these), self.shares_a_plan(those))] *= _NARROWING**2
         return 1 - losses
 
     def fused(self, these: Floats, those: Floats) -> Floats:
@@ -60,11 +59,12 @@ class Scale(msgspec.Struct, frozen=True):
         Within a floor plan, a fused score is 1 less their squared distance.
         """
         own = levelled(traits)
-        own[1][self._shares_a_plan(traits)] *= _NARROWING
+        own[1][self.shares_a_plan(traits)] *= _NARROWING
         parts = zip(own, levelled(centre), self.spreads, strict=True)
         return np.hstack([(a - b) / np.float32(len(READOUTS) * spread) ** 0.5 for a, b, spread in parts])
 
-    def _shares_a_plan(self, traits: Floats) -> NDArray[np.bool_]:
+    def shares_a_plan(self, traits: Floats) -> NDArray[np.bool_]:
+        """For each row, whether its floor plan is one of `shared_plans`."""
         shares = np.zeros(len(traits), bool)
         for plan in self.shared_plans:
             shares |= _have_plan(traits, np.frombuffer(plan, "<f4"))
@@ -109,7 +109,7 @@ def scale_of(traits: Sequence[Floats]) -> Scale | None:
     first, second, third = (part.shape[1] * reach**2 / len(READOUTS) / (1 - SAME) for part, reach in parts)
     scale = Scale((first, second, third), len(sample))
     for plan, different in zip(split(sample)[2], scale.fused(sample, sample) <= NEW, strict=True):
-        if (different & _have_plan(sample, plan) & ~scale._shares_a_plan(sample)).any():
+        if (different & _have_plan(sample, plan) & ~scale.shares_a_plan(sample)).any():
             scale = replace(scale, shared_plans=(*scale.shared_plans, plan.astype("<f4").tobytes()))
     cards = len(set(first_alike(sample, scale)))
     return replace(scale, cards=cards) if cards >= FEWEST_CARDS else None

@@ -80,6 +80,8 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     """With 95% confidence, from the shipped population. None where that supports no bound."""
     searched_all: bool = True
     """False in a large fleet, where a new card may have been enrolled under another listing."""
+    shared_floor_plan: bool = False
+    """Other cards are known to have it, so the outcome rests on the races alone."""
 
     @property
     def summary(self) -> str:
@@ -122,16 +124,18 @@ def _match(reading: Reading, known: Known, candidates: list[Candidate]) -> Ident
     scale = known.scale
     if (reason := obstacle(reading, scale)) or scale is None:
         return Identity(outcome="cannot-tell", reason=reason)
+    traits = reading.traits()[None]
     new = Identity(
         outcome="new-card",
         id=reading.id,
         population=scale.cards,
         false_match_bound=known.false_match_bound,
         searched_all=known.searched_all,
+        shared_floor_plan=bool(scale.shares_a_plan(traits).item()),
     )
     if not candidates:
         return new
-    scores = scale.scores(reading.traits()[None], np.stack([each.array() for each in candidates]))[:, 0]
+    scores = scale.scores(traits, np.stack([each.array() for each in candidates]))[:, 0]
     fused = scores.mean(0)
     best, *others = np.argsort(-fused)
     nearest, outcome = candidates[best], outcome_of(fused[best], fused[others[0]] if others else 0)
@@ -195,10 +199,13 @@ def _swaps(identities: Mapping[int, Identity], before: list[Named]) -> Iterator[
     gone = [each for each in before if each.id not in present]
     came = [card for card, each in identities.items() if each.id and each.id not in earlier]
     if came and len(gone) > sum(each.id is None for each in identities.values()):
+        doubt = " Heat can make a card read as new where, as here, other dies have its floor plan."
         yield Finding(
             "swapped",
             f"The last reading of this target found {listed(gone)}, now gone; "
-            f"it did not find card{'s' * (len(came) > 1)} {listed(came)}.",
+            f"it did not find card{'s' * (len(came) > 1)} {listed(came)}."
+            + doubt
+            * any(identities[card].shared_floor_plan for card in came),
         )
 
 
