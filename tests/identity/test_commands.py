@@ -169,8 +169,8 @@ def test_a_model_with_no_population_is_told_once_enough_are_enrolled(rent):
 
 def test_cards_with_one_floor_plan_are_parted_and_the_doubt_is_said(rent, monkeypatch):
     modelled, races = dies.modelled_body, 2 * (2 * 4096 + 4 * 132)
-    plain = gpuwitness.identify(rent(Card(die=9)))
-    assert (plain.cards[0].identity.shared_floor_plan, "shared-floor-plan" in codes(plain)) == (False, False)
+    plain = [gpuwitness.identify(rent(Card(die=die))) for die in (8, 9)][-1]
+    assert ("swapped" in codes(plain), "floor plan" in str(plain.findings)) == (True, False)
     monkeypatch.setattr(
         dies, "modelled_body", lambda die, *rest: modelled(die, *rest)[:races] + modelled(0, *rest)[races:]
     )

@@ -145,9 +145,26 @@ def test_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
     ]
     assert matching.find_dies(dict(enumerate(readings))).groups == ((0, 1, 2), (3, 4, 5), (6, 7, 8))
     scale, traits = matching.scale_for(readings), np.stack([each.traits() for each in readings])
-    points = scale.points(traits, traits[0])
-    assert matching.same_pairs(points, points) == np.argwhere(np.kron(np.eye(3), np.ones((3, 3)))).tolist()
     assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
+
+
+def test_a_suspicion_has_the_wide_reach():
+    readings = shipped("55e95fcf4b51")[:3]
+    scale, traits = matching.scale_for(readings), np.stack([each.traits() for each in readings])
+    assert matching.NEW < scale.fused(traits, traits).min() < matching.SAME
+    assert len(matching.same_pairs(*[scale.points(traits, traits[0])] * 2)) == 9
+
+
+def test_the_floor_plan_of_two_cards_that_nearly_match_is_shared():
+    readings = [shipped(card)[0] for card in ("ab1cc0c79ef8", "645164e90295", "312ce05e4d19")]
+    traits = np.stack([each.traits() for each in readings])
+    assert matching.scale_for(readings).shares_a_plan(traits).tolist() == [True, True, False]
+
+
+def test_a_floor_plan_of_another_length_is_refused():
+    scale = replace(matching.scale_for([of(0)]), shared_plans=(bytes(4),))
+    with pytest.raises(ValueError, match="wrong length"):
+        sight({0: of(0)}, {0: Known(card=0, scale=scale, nearest=())})
 
 
 def test_a_real_card_with_a_floor_plan_of_its_own_is_the_same_when_hot():
@@ -185,6 +202,13 @@ def test_enough_other_cards_are_scored_alone():
     result = with_a_design_card(12, die=50)
     assert (result.cards, result.readings, result.accuracy, result.verdict) == (12, 24, 1, "pass")
     assert "With them, all 13" in result.findings[-1].message
+
+
+def test_a_card_that_shaped_the_matcher_does_not_count_in_the_auc():
+    held_out = [label(of(card), f"{card:012x}") for card in range(12) for _ in "ab"]
+    result = evaluate([*held_out, *(label(of(die), "312ce05e4d19") for die in (50, 51))])
+    assert (result.auc, result.equal_error_rate, result.readouts["fused"].nearest_right) == (1, 0, 1)
+    assert "an AUC of 0.9" in result.findings[-1].message
 
 
 def test_a_card_that_is_taken_for_one_that_shaped_the_matcher_counts_as_a_false_match():

@@ -185,9 +185,7 @@ def _is_found(scale: matching.Scale, traits: Array, enrolled: Array, best_other:
 
 def _across_days(scored: list[_Scored]) -> Finding:
     if not (later := [found for each in scored for _, found in each.later]):
-        return Finding(
-            "one-day", "No scored card was read on two days, so nothing shows that a reading lasts."
-        )
+        return Finding("one-day", "No card was read on two days, so nothing shows that a reading lasts.")
     cards = sum(len(dict(each.later)) for each in scored)
     return Finding(
         "two-days",

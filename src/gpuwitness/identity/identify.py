@@ -95,7 +95,7 @@ def _caveats(cards: tuple[IdentifiedCard, ...]) -> Iterator[Finding]:
         yield Finding(
             "shared-floor-plan",
             f"Other dies have the floor plan of card{'s' * (len(shared) > 1)} {listed(shared)}. Such cards "
-            "are told apart less surely, and one that is hot may read as new.",
+            "more often get 'cannot tell', and a hot one may read as new.",
         )
     bounds = [card.identity.false_match_bound for card in cards if card.identity.id]
     if not bounds:

@@ -22,7 +22,7 @@ _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 # On the 50 cards that set these, heat moved a card's levelled tickets by up to 0.31.
 REACH = (40, 0.36, 0.65)
 # Where several cards have one floor plan, only the tickets part them, so their reach is cut to 0.14: two such
-# H200s were 0.18 apart. A card that heat moves further is missed, which is the lesser error.
+# H200s were 0.18 apart. A card that moves further is missed, which is the lesser error.
 _NARROWING = 2.6
 SAME = 0.92
 NEW = 0.84
@@ -54,13 +54,11 @@ class Scale(msgspec.Struct, frozen=True):
         return np.hstack([self.scores(these, each).mean(0) for each in slices])
 
     def points(self, traits: Floats, centre: Floats) -> Floats:
-        """Rows for `same_pairs`. All need one centre.
+        """Rows for `same_pairs`: a fused score is 1 less their squared distance. All need one centre.
 
-        Within a floor plan, a fused score is 1 less their squared distance.
+        No reach is narrowed, since these only raise suspicions, and there a miss is the greater error.
         """
-        own = levelled(traits)
-        own[1][self.shares_a_plan(traits)] *= _NARROWING
-        parts = zip(own, levelled(centre), self.spreads, strict=True)
+        parts = zip(levelled(traits), levelled(centre), self.spreads, strict=True)
         return np.hstack([(a - b) / np.float32(len(READOUTS) * spread) ** 0.5 for a, b, spread in parts])
 
     def shares_a_plan(self, traits: Floats) -> NDArray[np.bool_]:
@@ -72,7 +70,9 @@ class Scale(msgspec.Struct, frozen=True):
 
 
 def _have_plan(traits: Floats, plan: Floats) -> NDArray[np.bool_]:
-    return np.asarray(np.square(split(traits)[2] - plan).mean(1) <= REACH[2] ** 2)
+    if (cycles := split(traits)[2]).shape[1:] != plan.shape:
+        raise ValueError("a shared floor plan has the wrong length")
+    return np.asarray(np.square(cycles - plan).mean(1) <= REACH[2] ** 2)
 
 
 def same_pairs(these: Floats, those: Floats) -> list[list[int]]:
@@ -104,15 +104,17 @@ def scale_of(traits: Sequence[Floats]) -> Scale | None:
     """
     if len(traits) < FEWEST_CARDS:
         return None
-    sample = np.stack(traits[:: -(-len(traits) // SCALE_CARDS)])
+    count = min(len(traits), SCALE_CARDS)
+    sample = np.stack([traits[at * len(traits) // count] for at in range(count)])
     parts = zip(split(sample), REACH, strict=True)
     first, second, third = (part.shape[1] * reach**2 / len(READOUTS) / (1 - SAME) for part, reach in parts)
-    scale = Scale((first, second, third), len(sample))
-    for plan, different in zip(split(sample)[2], scale.fused(sample, sample) <= NEW, strict=True):
+    scale = Scale((first, second, third), count)
+    if (cards := len(set(first_alike(sample, scale)))) < FEWEST_CARDS:
+        return None
+    for plan, different in zip(split(sample)[2], scale.fused(sample, sample) < SAME, strict=True):
         if (different & _have_plan(sample, plan) & ~scale.shares_a_plan(sample)).any():
             scale = replace(scale, shared_plans=(*scale.shared_plans, plan.astype("<f4").tobytes()))
-    cards = len(set(first_alike(sample, scale)))
-    return replace(scale, cards=cards) if cards >= FEWEST_CARDS else None
+    return replace(scale, cards=cards)
 
 
 @functools.lru_cache
