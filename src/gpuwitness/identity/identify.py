@@ -14,7 +14,7 @@ from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.kinds import Kind, Log
 from gpuwitness.hosts.inventory import Inventory, take_inventory
 from gpuwitness.hosts.session import connect
-from gpuwitness.identity.sightings import OBSERVATIONS, Identity, decide_identities, listed
+from gpuwitness.identity.sightings import OBSERVATIONS, Identity, cards_at, decide_identities
 from gpuwitness.identity.visit import visit
 
 _UNREAD = Identity(outcome="cannot-tell", reason="The run ended before it was read.")
@@ -87,14 +87,14 @@ def untold(identities: Mapping[int, Identity]) -> Iterator[Finding]:
         if len(cards) == 1:
             yield Finding("cannot-tell", reason, Verdict.INCONCLUSIVE, cards[0])
         else:
-            yield Finding("cannot-tell", f"Each of cards {listed(cards)}: {reason}", Verdict.INCONCLUSIVE)
+            yield Finding("cannot-tell", f"Each of {cards_at(cards)}: {reason}", Verdict.INCONCLUSIVE)
 
 
 def _caveats(cards: tuple[IdentifiedCard, ...]) -> Iterator[Finding]:
     if shared := [card.index for card in cards if card.identity.shared_floor_plan]:
         yield Finding(
             "shared-floor-plan",
-            f"Other dies have the floor plan of card{'s' * (len(shared) > 1)} {listed(shared)}. Such cards "
+            f"Other dies have the floor plan of {cards_at(shared)}. Such cards "
             "more often get 'cannot tell', and a hot one may read as new.",
         )
     bounds = [card.identity.false_match_bound for card in cards if card.identity.id]

@@ -199,14 +199,17 @@ def _swaps(identities: Mapping[int, Identity], before: list[Named]) -> Iterator[
     gone = [each for each in before if each.id not in present]
     came = [card for card, each in identities.items() if each.id and each.id not in earlier]
     if came and len(gone) > sum(each.id is None for each in identities.values()):
-        doubt = " Heat can make a card read as new where, as here, other dies have its floor plan."
-        yield Finding(
-            "swapped",
+        message = (
             f"The last reading of this target found {listed(gone)}, now gone; "
-            f"it did not find card{'s' * (len(came) > 1)} {listed(came)}."
-            + doubt
-            * any(identities[card].shared_floor_plan for card in came),
+            f"it did not find {cards_at(came)}."
         )
+        if any(identities[card].shared_floor_plan for card in came):
+            message += " Heat can make a card read as new where, as here, other dies have its floor plan."
+        yield Finding("swapped", message)
+
+
+def cards_at(indices: list[int]) -> str:
+    return f"card{'s' * (len(indices) > 1)} {listed(indices)}"
 
 
 def listed(things: list[int] | list[Named]) -> str:
