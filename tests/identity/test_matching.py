@@ -9,7 +9,7 @@ from scipy import stats
 from gpuwitness.identity import matching, population, statistics
 from gpuwitness.identity.evaluate import evaluate
 from gpuwitness.identity.population import label, modelled_reading
-from gpuwitness.identity.reading import Reading, split
+from gpuwitness.identity.reading import Reading, levelled, split
 from gpuwitness.identity.sightings import Candidate, Known, sight
 
 NOISE = np.random.default_rng(1)
@@ -146,6 +146,22 @@ def test_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
     assert matching.find_dies(dict(enumerate(readings))).groups == ((0, 1, 2), (3, 4, 5), (6, 7, 8))
     scale, traits = matching.scale_for(readings), np.stack([each.traits() for each in readings])
     assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
+
+
+def test_heat_can_move_a_card_further_than_two_with_one_floor_plan_lie_apart():
+    """A card's first three readings are rested, and its fourth follows a minute of load."""
+    plans, rested, moved = [], [], []
+    for card in dict.fromkeys(each.card for each in population.reference(False)):
+        _, tickets, cycles = levelled(np.stack([each.traits() for each in shipped(card)]))
+        plans.append(cycles.mean(0))
+        rested.append(tickets[:3].mean(0))
+        moved += [(len(plans) - 1, np.std(hot - rested[-1])) for hot in tickets[3:4]]
+    plans, rested = np.array(plans), np.array(rested)
+    one_plan = (np.std(plans[:, None] - plans, -1) <= matching.REACH[2]) & ~np.eye(len(plans), dtype=bool)
+    nearest = np.std(rested[:, None] - rested, -1)[one_plan].min()
+    print(f"Cards by how many others have their plan: {np.bincount(one_plan.sum(1))}; nearest {nearest:.2f}")
+    print("Moved, and whether shared:", sorted(f"{far:.2f} {one_plan[at].any()}" for at, far in moved))
+    assert matching.REACH[1] / matching._NARROWING < nearest < max(far for _, far in moved)
 
 
 def test_a_suspicion_has_the_wide_reach():
