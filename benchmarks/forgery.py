@@ -24,8 +24,8 @@ from gpuwitness.identity.reading import Reading, now
 from gpuwitness.worker.die import BLOCKS, PROBE
 from gpuwitness.worker.sources import kernel_sources
 
-START = "  float x = threadIdx.x;\n"
-# Launch settings, and a line that is put before the race's arithmetic.
+STARTS = "  float x = threadIdx.x;\n", "    float y = threadIdx.x * 0.001f;\n"
+# Launch settings, and a line that is put before the arithmetic of `race` and of `settle`.
 ATTEMPTS = {
     "honest": ({}, ""),
     "half the grid": ({"blocks": BLOCKS // 2}, ""),
@@ -39,7 +39,7 @@ ATTEMPTS = {
     "delay by SM": ({}, "__nanosleep(500 * (sm_id() / 2 % 8));"),
     "delay by block": ({}, "__nanosleep(500 * (blockIdx.x % 8));"),
 }
-TINY = {"steps": 2, "launches": 1, "addresses": 64, "watch_ns": 100}
+TINY = {"steps": 2, "launches": 1, "starts": 1, "start_steps": 2, "addresses": 64, "watch_ns": 100}
 
 
 def on_the_probes_grid(body, blocks, sms):
@@ -55,9 +55,11 @@ def on_the_probes_grid(body, blocks, sms):
 def attempt(name, rehearse):
     settings, line = ATTEMPTS[name]
     source = kernel_sources()["die.cu"]
-    assert source.count(START) == 1
+    for start in STARTS:
+        assert source.count(start) == 1
+        source = source.replace(start, start + line)
     blocks = settings.get("blocks", BLOCKS)
-    bundle = Bundle(kernels={"die.cu": source.replace(START, START + line)})
+    bundle = Bundle(kernels={"die.cu": source})
     with connect("local", bundle=bundle) as session:
         card = take_inventory(session).cards[0]
         for _ in range(1 if rehearse else 2):
@@ -73,7 +75,7 @@ def score(forged, victims):
     for each in forged:
         alike = [victim for victim in victims if victim.reading.series == each.reading.series]
         others = {victim.card: victim.reading.traits() for victim in alike if victim.card != each.card}
-        if not (scale := matching.scale_of(list(others.values()))):
+        if not (scale := matching.scale_of(list(others.values()), each.reading)):
             print(f"{each.name}: kept; scoring needs {matching.FEWEST_CARDS} other cards of its model")
             continue
         traits = each.reading.traits()[None]

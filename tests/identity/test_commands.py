@@ -19,6 +19,7 @@ from gpuwitness.hosts.sim import dies
 from gpuwitness.hosts.sim.card import Card
 from gpuwitness.identity import population
 from gpuwitness.identity.identify import IDENTIFY
+from gpuwitness.identity.reading import body_bytes
 from gpuwitness.identity.store import open_store
 from gpuwitness.worker.refusal import Refusal
 
@@ -82,11 +83,12 @@ def test_a_swap_is_flagged_but_another_order_or_a_busy_card_is_not(rent):
 
 class Wild(dies.Die):
     def read(self):
-        value, body = super().read()
+        value, _ = super().read()
         chance = np.random.default_rng(self._card.die)
         blocks, sms = (np.tile(chance.integers(1 << 16, size=n), 2) for n in (4096, value["sms"]))
-        rest = np.repeat(chance.integers(1 << 16, size=value["sms"] * 4), 32)
-        return value, np.hstack([blocks, sms, rest]).astype("<u2").tobytes()[: len(body)]
+        rest = np.repeat(chance.integers(1 << 16, size=value["sms"] * 4), 32)[: value["sms"] * 99]
+        lost = np.tile(chance.integers(1 << 16, size=value["sms"]), 20)
+        return value, np.hstack([blocks, sms, rest, lost]).astype("<u2").tobytes()
 
 
 def test_one_host_s_wild_readings_do_not_make_another_s_cards_one(rent):
@@ -168,12 +170,16 @@ def test_a_model_with_no_population_is_told_once_enough_are_enrolled(rent):
 
 
 def test_cards_with_one_floor_plan_are_parted_and_the_doubt_is_said(rent, monkeypatch):
-    modelled, races = dies.modelled_body, 2 * (2 * 4096 + 4 * 132)
+    modelled, plan = dies.modelled_body, slice(2 * (2 * 4096 + 4 * 132), body_bytes(132, probe=1))
+
+    def with_one_plan(die, *rest):
+        body = bytearray(modelled(die, *rest))
+        body[plan] = modelled(0, *rest)[plan]
+        return bytes(body)
+
     plain = [gpuwitness.identify(rent(Card(die=die))) for die in (8, 9)][-1]
     assert ("swapped" in codes(plain), "floor plan" in str(plain.findings)) == (True, False)
-    monkeypatch.setattr(
-        dies, "modelled_body", lambda die, *rest: modelled(die, *rest)[:races] + modelled(0, *rest)[races:]
-    )
+    monkeypatch.setattr(dies, "modelled_body", with_one_plan)
     first = gpuwitness.identify(rent(*(Card(name="Z", die=die) for die in range(4))))
     assert (outcomes(first), "shared-floor-plan" in codes(first)) == (["new-card"] * 4, True)
     assert gpuwitness.verify(first.record, allow_simulated=True).cards == first.cards
@@ -211,15 +217,32 @@ def test_version_1_of_the_file_still_reads():
     assert each.reading.traits().shape == (512 + 2 * 4,)
 
 
-def test_version_1_of_the_record_still_verifies():
-    result = gpuwitness.verify(SAMPLE.with_name("identify-1.gwr"), allow_simulated=True)
+@pytest.mark.parametrize("sample", ["identify-1.gwr", "identify-1-probe-2.gwr"])
+def test_version_1_of_the_record_still_verifies(sample):
+    result = gpuwitness.verify(SAMPLE.with_name(sample), allow_simulated=True)
     assert (result.verdict, outcomes(result), result.cards[0].identity.name) == ("pass", ["same-card"], "Zoë")
 
 
+def restore(home, sample):
+    home.mkdir()
+    (home / "simulated-cards.sqlite").write_bytes(lzma.decompress(SAMPLE.with_name(sample).read_bytes()))
+
+
+def test_a_card_enrolled_under_another_probe_is_kept_and_neither_new_nor_swapped(own_home, rent):
+    restore(own_home, "cards-1.sqlite.xz")
+    result = gpuwitness.identify(rent(Card(die=1)))
+    assert (outcomes(result), "another version" in result.cards[0].identity.reason) == (["cannot-tell"], True)
+    assert gpuwitness.verify(result.record, allow_simulated=True).cards == result.cards
+    assert run("cards", "enroll", result.record).code == 0
+    again = gpuwitness.identify(rent(Card(die=1)))
+    assert (outcomes(again), "swapped" in codes(again)) == (["same-card"], False)
+    assert outcomes(gpuwitness.identify(rent(Card(die=2)))) == ["cannot-tell"]
+    assert run("cards", "forget", "Zoë", "--simulated").code == 0
+    assert outcomes(gpuwitness.identify(rent(Card(die=2)))) == ["new-card"]
+
+
 def test_version_1_of_the_database_still_serves(own_home, rent):
-    own_home.mkdir()
-    stored = lzma.decompress(SAMPLE.with_name("cards-1.sqlite.xz").read_bytes())
-    (own_home / "simulated-cards.sqlite").write_bytes(stored)
+    restore(own_home, "cards-1-probe-2.sqlite.xz")
     result = gpuwitness.identify(rent(Card(die=1)))
     assert result.cards[0].identity.name == "Zoë"
     assert [card["readings"] for card in enrolled("--simulated")] == [2]

@@ -9,15 +9,22 @@ from scipy import stats
 from gpuwitness.identity import matching, population, statistics
 from gpuwitness.identity.evaluate import evaluate
 from gpuwitness.identity.population import label, modelled_reading
-from gpuwitness.identity.reading import Reading, levelled, split
+from gpuwitness.identity.reading import Reading, body_bytes, levelled, split
 from gpuwitness.identity.sightings import Candidate, Known, sight
 
 NOISE = np.random.default_rng(1)
-RACES = 2 * (2 * 4096 + 4 * 132)  # The bytes before the latencies.
+LATENCIES = slice(2 * (2 * 4096 + 4 * 132), body_bytes(132, probe=1))
+LOST = slice(LATENCIES.stop, None)
 
 
 def of(die, **changes):
     return replace(modelled_reading(die, NOISE), **changes)
+
+
+def grafted(die, part, donor):
+    body = bytearray(of(die).body)
+    body[part] = of(donor).body[part]
+    return of(die, body=bytes(body))
 
 
 def test_the_pairs_of_one_product_are_those_whose_fused_score_is_the_same_cards():
@@ -47,7 +54,7 @@ def test_an_unknown_model_sets_its_own_scale_only_from_enough_different_dies():
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason"), [({"probe": 2}, "version 2"), ({"paused": 0.5}, "busy"), ({"model": "Z"}, "'Z'")]
+    ("changes", "reason"), [({"probe": 3}, "version 3"), ({"paused": 0.5}, "busy"), ({"model": "Z"}, "'Z'")]
 )
 def test_what_cannot_be_compared_says_why(changes, reason):
     dies = matching.find_dies({"a": of(1), "b": of(1, **changes)})
@@ -55,15 +62,16 @@ def test_what_cannot_be_compared_says_why(changes, reason):
     assert reason in dies.untold["b"]
 
 
-def test_halves_that_disagree_are_not_matched():
-    own, other = of(1).body, of(2).body
-    torn = of(1, body=other[:8192] + own[8192:16384] + other[16384:16648] + own[16648:])
-    assert "halves" in matching.find_dies({0: torn}).untold[0]
+@pytest.mark.parametrize("half", [slice(16384, 16648), slice(-2640, None)], ids=["tickets", "lost cycles"])
+def test_halves_that_disagree_are_not_matched(half):
+    assert "halves" in matching.find_dies({0: grafted(1, half, donor=2)}).untold[0]
 
 
-def test_the_races_part_cards_with_one_floor_plan():
-    twin = of(2, body=of(2).body[:RACES] + of(1).body[RACES:])
-    assert matching.find_dies({0: of(1), 1: twin}).groups == ((0,), (1,))
+@pytest.mark.parametrize(
+    "part", [slice(LATENCIES.start), LATENCIES, LOST], ids=["races", "plan", "lost cycles"]
+)
+def test_each_part_of_a_reading_parts_two_cards(part):
+    assert matching.find_dies({0: of(1), 1: grafted(1, part, donor=2)}).groups == ((0,), (1,))
 
 
 def test_a_doubtful_match_is_not_forced():
@@ -76,7 +84,7 @@ def test_a_doubtful_match_is_not_forced():
 
     assert reason(of(1).traits(), of(2).traits()) is None
     assert "both 0 and 1" in reason(of(1).traits(), of(1).traits()).replace("1 and 0", "0 and 1")
-    assert "too like" in reason(0.83 * of(1).traits() + 0.17 * of(2).traits())
+    assert "too like" in reason(0.85 * of(1).traits() + 0.15 * of(2).traits())
 
 
 @pytest.fixture(scope="module")
@@ -104,8 +112,8 @@ def test_six_real_h100s_are_told_apart(outside):
 
 def test_the_six_h100s_would_be_new_cards_even_with_one_floor_plan(outside):
     traits, cards = np.stack([each.reading.traits() for each in outside]), np.array([e.card for e in outside])
-    split(traits)[2][:] = split(traits)[2][0]
-    fused = matching.scale_of(list(traits)).fused(traits, traits)
+    split(traits, 1)[2][:] = split(traits, 1)[2][0]
+    fused = matching.scale_of(list(traits), outside[0].reading).fused(traits, traits)
     own, others = fused[cards[:, None] == cards].min(), fused[cards[:, None] != cards].max()
     print(f"One card at least {own:.3f}; two cards at most {others:.3f}")
     assert others < matching.NEW < matching.SAME < own
@@ -151,17 +159,17 @@ def test_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
 def test_heat_can_move_a_card_further_than_two_with_one_floor_plan_lie_apart():
     """A card's first three readings are rested, and its fourth follows a minute of load."""
     plans, rested, moved = [], [], []
-    for card in dict.fromkeys(each.card for each in population.reference(False)):
-        _, tickets, cycles = levelled(np.stack([each.traits() for each in shipped(card)]))
+    for card in dict.fromkeys(each.card for each in population.reference(False) if each.reading.probe == 1):
+        _, tickets, cycles = levelled(np.stack([each.traits() for each in shipped(card)]), 1)
         plans.append(cycles.mean(0))
         rested.append(tickets[:3].mean(0))
         moved += [(len(plans) - 1, np.std(hot - rested[-1])) for hot in tickets[3:4]]
     plans, rested = np.array(plans), np.array(rested)
-    one_plan = (np.std(plans[:, None] - plans, -1) <= matching.REACH[2]) & ~np.eye(len(plans), dtype=bool)
+    one_plan = (np.std(plans[:, None] - plans, -1) <= matching.PLAN_REACH) & ~np.eye(len(plans), dtype=bool)
     nearest = np.std(rested[:, None] - rested, -1)[one_plan].min()
     print(f"Cards by how many others have their plan: {np.bincount(one_plan.sum(1))}; nearest {nearest:.2f}")
     print("Moved, and whether shared:", sorted(f"{far:.2f} {one_plan[at].any()}" for at, far in moved))
-    assert matching.REACH[1] / matching._NARROWING < nearest < max(far for _, far in moved)
+    assert matching.NARROW_REACH[1][1] < nearest < max(far for _, far in moved)
 
 
 def test_a_suspicion_has_the_wide_reach():
@@ -177,9 +185,17 @@ def test_the_floor_plan_of_two_cards_that_nearly_match_is_shared():
     assert matching.scale_for(readings).shares_a_plan(traits).tolist() == [True, True, False]
 
 
-def test_a_floor_plan_of_another_length_is_refused():
-    scale = replace(matching.scale_for([of(0)]), shared_plans=(bytes(4),))
-    with pytest.raises(ValueError, match="wrong length"):
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"shared_plans": (bytes(4),)}, "wrong length"),
+        ({"shared_plans": (np.full(132, np.nan, "<f4").tobytes(),)}, "not numbers"),
+        ({"spreads": (1, 1, 1)}, "another version"),
+    ],
+)
+def test_a_scale_that_does_not_fit_its_reading_is_refused(changes, reason):
+    scale = replace(matching.scale_for([of(0)]), **changes)
+    with pytest.raises(ValueError, match=reason):
         sight({0: of(0)}, {0: Known(card=0, scale=scale, nearest=())})
 
 
@@ -190,15 +206,15 @@ def test_a_real_card_with_a_floor_plan_of_its_own_is_the_same_when_hot():
 
 def test_a_floor_plan_is_shared_only_by_cards_that_differ():
     def shared(*more):
-        return matching.scale_of([each.traits() for each in (*map(of, range(4)), *more)]).shared_plans
+        return matching.scale_of([each.traits() for each in (*map(of, range(4)), *more)], of(0)).shared_plans
 
-    twins = [of(die, body=of(die).body[:RACES] + of(1).body[RACES:]) for die in (7, 8)]
+    twins = [grafted(die, LATENCIES, donor=1) for die in (7, 8)]
     assert (len(shared(of(1), of(1))), len(shared(*twins))) == (0, 1)
 
 
 def test_a_real_card_is_the_same_when_its_gaps_widen():
     first, _, wider = shipped("7acaae927c60")[:3]
-    assert split(wider.traits())[1].std() > 1.3 * split(first.traits())[1].std()
+    assert split(wider.traits(), 1)[1].std() > 1.3 * split(first.traits(), 1)[1].std()
     assert matching.find_dies({0: first, 1: wider}).groups == ((0, 1),)
 
 

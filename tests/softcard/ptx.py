@@ -7,7 +7,12 @@ output with no `&` that is written before an input is read, and a clock or an SM
 import re
 
 _REGISTERS = {"r": "unsigned", "l": "softcard::Word", "f": "float"}
-_SPECIAL = {"%%smid": "blockIdx.x % 4", "%%globaltimer": "clock64()"}
+_SPECIAL = {
+    "%%smid": "blockIdx.x % 4",
+    "%%globaltimer": "clock64()",
+    "%%globaltimer_lo": "unsigned(clock64())",
+    "%%clock": "unsigned(clock64())",
+}
 _WIDE = "softcard::Word({0}) * {1}"
 # What an instruction gives, from its sources. With `.cc`, bit 32 of that is the carry out.
 _RESULTS = {

@@ -14,7 +14,7 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.identity import matching, population, statistics
 from gpuwitness.identity.population import Labelled
-from gpuwitness.identity.reading import READOUTS, Reading
+from gpuwitness.identity.reading import READOUTS, READOUTS_OF, Reading
 from gpuwitness.identity.sightings import outcome_of
 from gpuwitness.identity.statistics import Array
 
@@ -58,8 +58,8 @@ class _Scored(msgspec.Struct):
 
     model: str
     cards: Array
-    scores: Array
-    """By readout and then fused, reading and reading."""
+    scores: dict[str, Array]
+    """For each readout and for `fused`, by reading and reading."""
     right: Array
     new: Array
     false: Array
@@ -86,7 +86,9 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
             )
     findings, scored = [], []
     if flawed := sum(bool(matching.flaw(reading)) for reading in distinct.values()):
-        findings.append(Finding("left-out", f"{flawed} readings of busy cards or other probes are left out."))
+        findings.append(
+            Finding("left-out", f"{flawed} readings of busy cards or unknown probes are left out.")
+        )
     for alike in matching.by_series(distinct):
         counts = Counter(card for card, _ in alike)
         repeated = sorted(key for key in alike if counts[key[0]] > 1)
@@ -153,14 +155,15 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
     traits = np.stack([reading.traits() for reading in readings])
     names, firsts = np.unique(cards, return_index=True)
     enrolled = np.stack([traits[cards == card].mean(0) for card in names])
-    scores = np.empty((len(READOUTS) + 1, len(traits), len(traits)), np.float32)
+    like, readouts = readings[0], READOUTS_OF[readings[0].probe]
+    scores = np.empty((len(readouts), len(traits), len(traits)), np.float32)
     (right, new, false), later = np.zeros((3, len(traits)), bool), []
     days = np.array([reading.taken[: len("YYYY-MM-DD")] for reading in readings])
     for card in names:
         others, rows = enrolled[names != card], np.flatnonzero(cards == card)
-        if (scale := matching.scale_of(list(others))) is None:
+        if (scale := matching.scale_of(list(others), like)) is None:
             return None
-        scores[:-1, rows] = scale.scores(traits[rows], traits)
+        scores[:, rows] = scale.scores(traits[rows], traits)
         first_day = rows[days[rows] == min(days[rows])]
         for row in rows:
             usable = not matching.obstacle(readings[row], scale)
@@ -172,10 +175,10 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
             right[row] = _is_found(scale, traits[row], traits[rows[rows != row]], best)
             new[row] = outcome_of(best, second) == "new-card"
             false[row] = best >= matching.SAME
-    scores[-1] = scores[:-1].mean(0)
-    model = printable(f"{readings[0].model}, {readings[0].sms} SMs")
+    named = dict(zip(readouts, scores, strict=True), fused=scores.mean(0))
+    model = printable(f"{like.model}, {like.sms} SMs, probe {like.probe}")
     bits = statistics.capacity_bits(traits[firsts])
-    return _Scored(model, cards, scores, right, new, false, np.ones(len(traits), bool), bits, later)
+    return _Scored(model, cards, named, right, new, false, np.ones(len(traits), bool), bits, later)
 
 
 def _is_found(scale: matching.Scale, traits: Array, enrolled: Array, best_other: float) -> bool:
@@ -199,7 +202,8 @@ def _figures(scored: list[_Scored]) -> Evaluation:
     right = sum(int(each.right[each.counted].sum()) for each in scored)
     new = sum(int(each.new[each.counted].sum()) for each in scored)
     mistaken = [card for each in scored for card in each.cards[each.false & each.counted]]
-    readouts = {name: _readout(scored, at) for at, name in enumerate((*READOUTS, "fused"))}
+    having = {name: [each for each in scored if name in each.scores] for name in (*READOUTS, "fused")}
+    readouts = {name: _readout(series, name) for name, series in having.items() if series}
     return Evaluation(
         verdict=Verdict.PASS,
         cards=cards,
@@ -221,13 +225,13 @@ def _figures(scored: list[_Scored]) -> Evaluation:
 def _neighbours(series: _Scored) -> tuple[Array, Array]:
     """The counted readings' cards as numbers, and each one's nearest among them."""
     labels = np.unique(series.cards[series.counted], return_inverse=True)[1]
-    return labels, statistics.nearest(series.scores[-1][np.ix_(series.counted, series.counted)])
+    return labels, statistics.nearest(series.scores["fused"][np.ix_(series.counted, series.counted)])
 
 
-def _readout(scored: list[_Scored], at: int) -> Readout:
+def _readout(scored: list[_Scored], name: str) -> Readout:
     genuine, impostor, hits = [], [], []
     for each in scored:
-        same, scores, counted = each.cards[:, None] == each.cards, each.scores[at], each.counted[:, None]
+        same, scores, counted = each.cards[:, None] == each.cards, each.scores[name], each.counted[:, None]
         genuine.append(scores[counted & same & ~np.eye(len(same), dtype=bool)])
         impostor.append(scores[counted & ~same])
         hits.append((each.cards == each.cards[statistics.nearest(scores)])[each.counted])
@@ -267,7 +271,7 @@ def _draw(scored: list[_Scored], path: Path) -> None:
         raise WitnessError("no-plots", "A picture needs matplotlib: `pip install matplotlib`.") from None
     figure = Figure((6 * len(scored), 5), layout="constrained")
     for axes, each in zip(figure.subplots(1, len(scored), squeeze=False)[0], scored, strict=True):
-        figure.colorbar(axes.imshow(each.scores[-1], vmin=0, vmax=1), label="Fused score")
+        figure.colorbar(axes.imshow(each.scores["fused"], vmin=0, vmax=1), label="Fused score")
         axes.set_title(each.model, parse_math=False)
         axes.set(xlabel="Reading, in the order of cards", ylabel="Reading")
     try:

@@ -12,18 +12,19 @@ from numpy.typing import NDArray
 
 from gpuwitness.core.text import printable
 from gpuwitness.identity import population
-from gpuwitness.identity.reading import READOUTS, Floats, Reading, Series, levelled, split
+from gpuwitness.identity.reading import READOUTS_OF, Floats, Reading, Series, levelled, split
 from gpuwitness.worker.die import PROBE
 
 K = TypeVar("K", bound=Hashable)
 _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 
-# The distance in each readout, as a root mean square, that alone brings the fused score down to SAME.
-# On the 50 cards that set these, heat moved a card's levelled tickets by up to 0.31.
-REACH = (40, 0.36, 0.65)
-# Where several cards have one floor plan, only the tickets part them, so their reach is cut to 0.14: two such
-# H200s were 0.18 apart. A card that moves further is missed, which is the lesser error.
-_NARROWING = 2.6
+PLAN_REACH = 0.65
+# By probe, the root-mean-square distance in each readout that alone brings the fused score down to SAME.
+# Heat has moved a card's levelled tickets by up to 0.31, and its lost cycles by up to 0.12.
+REACH = {1: (40, 0.36, PLAN_REACH), 2: (40, 0.6, PLAN_REACH, 0.25)}
+# Only the clocks part cards with one floor plan, and two such H200s were 0.18 apart. Between such cards,
+# this readout has this reach. A card that moves further is missed, which is the lesser error.
+NARROW_REACH = {1: (1, 0.36 / 2.6), 2: (3, 0.12)}
 SAME = 0.92
 NEW = 0.84
 FEWEST_CARDS = 4
@@ -36,16 +37,22 @@ _ROWS_AT_ONCE = 512
 class Scale(msgspec.Struct, frozen=True):
     """The squared distance that scores 0 in each readout, and how many cards are known to differ by it."""
 
-    spreads: tuple[_Spread, _Spread, _Spread]
+    spreads: Annotated[tuple[_Spread, ...], msgspec.Meta(min_length=3, max_length=4)]
     cards: int
     shared_plans: Annotated[tuple[bytes, ...], msgspec.Meta(max_length=SCALE_CARDS)] = ()
-    """The floor plans that more than one of those cards has."""
+    """The floor plans that more than one known card has."""
+
+    @property
+    def probe(self) -> int:
+        return next(probe for probe, reach in REACH.items() if len(reach) == len(self.spreads))
 
     def scores(self, these: Floats, those: Floats) -> Floats:
         """By readout, this and that: 1 for equal traits, and less as they part. Their mean is fused."""
-        pairs = zip(levelled(these), levelled(those), self.spreads, strict=True)
+        pairs = zip(levelled(these, self.probe), levelled(those, self.probe), self.spreads, strict=True)
         losses = np.stack([_squared_distances(a, b) / spread for a, b, spread in pairs])
-        losses[1][np.ix_(self.shares_a_plan(these), self.shares_a_plan(those))] *= _NARROWING**2
+        at, narrow = NARROW_REACH[self.probe]
+        shared = np.ix_(self.shares_a_plan(these), self.shares_a_plan(those))
+        losses[at][shared] *= (REACH[self.probe][at] / narrow) ** 2
         return 1 - losses
 
     def fused(self, these: Floats, those: Floats) -> Floats:
@@ -58,21 +65,21 @@ class Scale(msgspec.Struct, frozen=True):
 
         No reach is narrowed, since these only raise suspicions, and there a miss is the greater error.
         """
-        parts = zip(levelled(traits), levelled(centre), self.spreads, strict=True)
-        return np.hstack([(a - b) / np.float32(len(READOUTS) * spread) ** 0.5 for a, b, spread in parts])
+        parts = zip(levelled(traits, self.probe), levelled(centre, self.probe), self.spreads, strict=True)
+        return np.hstack([(a - b) / np.float32(len(self.spreads) * spread) ** 0.5 for a, b, spread in parts])
 
     def shares_a_plan(self, traits: Floats) -> NDArray[np.bool_]:
         """For each row, whether its floor plan is one of `shared_plans`."""
-        shares = np.zeros(len(traits), bool)
+        shares, plans = np.zeros(len(traits), bool), split(traits, self.probe)[2]
         for plan in self.shared_plans:
-            shares |= _have_plan(traits, np.frombuffer(plan, "<f4"))
+            shares |= _are_plan(plans, np.frombuffer(plan, "<f4"))
         return shares
 
 
-def _have_plan(traits: Floats, plan: Floats) -> NDArray[np.bool_]:
-    if (cycles := split(traits)[2]).shape[1:] != plan.shape:
-        raise ValueError("a shared floor plan has the wrong length")
-    return np.asarray(np.square(cycles - plan).mean(1) <= REACH[2] ** 2)
+def _are_plan(plans: Floats, plan: Floats) -> NDArray[np.bool_]:
+    if plans.shape[1:] != plan.shape or not np.isfinite(plan).all():
+        raise ValueError("a shared floor plan has the wrong length, or is not numbers")
+    return np.asarray(np.square(plans - plan).mean(1) <= PLAN_REACH**2)
 
 
 def same_pairs(these: Floats, those: Floats) -> list[list[int]]:
@@ -97,24 +104,38 @@ def _squared_distances(these: Floats, those: Floats) -> Floats:
     return distances
 
 
-def scale_of(traits: Sequence[Floats]) -> Scale | None:
+def scale_of(traits: Sequence[Floats], like: Reading) -> Scale | None:
     """None unless the traits are of enough different cards to show that the probe can part this model.
 
     It is fixed, since floor plans come in families, and the spread between cards would hide siblings.
+    `like` is any reading of their series.
     """
     if len(traits) < FEWEST_CARDS:
         return None
     count = min(len(traits), SCALE_CARDS)
     sample = np.stack([traits[at * len(traits) // count] for at in range(count)])
-    parts = zip(split(sample), REACH, strict=True)
-    first, second, third = (part.shape[1] * reach**2 / len(READOUTS) / (1 - SAME) for part, reach in parts)
-    scale = Scale((first, second, third), count)
+    parts = split(sample, like.probe)
+    pairs = zip(parts, REACH[like.probe], strict=True)
+    scale = Scale(tuple(part.shape[1] * reach**2 / len(parts) / (1 - SAME) for part, reach in pairs), count)
     if (cards := len(set(first_alike(sample, scale)))) < FEWEST_CARDS:
         return None
-    for plan, different in zip(split(sample)[2], scale.fused(sample, sample) < SAME, strict=True):
-        if (different & _have_plan(sample, plan) & ~scale.shares_a_plan(sample)).any():
+    differences = scale.fused(sample, sample) < SAME
+    scale = replace(scale, shared_plans=_older_plans(like.series, like.simulated))
+    for plan, different in zip(parts[2], differences, strict=True):
+        if (different & _are_plan(parts[2], plan) & ~scale.shares_a_plan(sample)).any():
             scale = replace(scale, shared_plans=(*scale.shared_plans, plan.astype("<f4").tobytes()))
     return replace(scale, cards=cards)
+
+
+@functools.lru_cache
+def _older_plans(series: Series, simulated: bool) -> tuple[bytes, ...]:
+    """Every probe reads the same floor plan, so the cards of the one before show shared ones too."""
+    older = series._replace(probe=series.probe - 1)
+    like = next(
+        (each.reading for each in population.reference(simulated) if each.reading.series == older), None
+    )
+    scale = like and scale_of(reference_traits(older, simulated), like)
+    return scale.shared_plans if scale else ()
 
 
 @functools.lru_cache
@@ -128,11 +149,12 @@ def reference_traits(series: Series, simulated: bool) -> Sequence[Floats]:
 
 def scale_for(readings: Sequence[Reading], enrolled: Sequence[Floats] = ()) -> Scale | None:
     """For readings of one series. Hosts' cards are counted only where the shipped ones are too few."""
-    shipped = reference_traits(readings[0].series, readings[0].simulated)
+    like = readings[0]
+    shipped = reference_traits(like.series, like.simulated)
     return (
-        scale_of(shipped)
-        or scale_of([*shipped, *enrolled])
-        or scale_of([*shipped, *enrolled, *(reading.traits() for reading in readings)])
+        scale_of(shipped, like)
+        or scale_of([*shipped, *enrolled], like)
+        or scale_of([*shipped, *enrolled, *(reading.traits() for reading in readings)], like)
     )
 
 
@@ -150,7 +172,7 @@ def first_alike(traits: Floats, scale: Scale) -> list[int]:
 
 def flaw(reading: Reading) -> str | None:
     """Why a reading can be compared with nothing."""
-    if reading.probe != PROBE:
+    if reading.probe not in READOUTS_OF:
         return f"It was read by version {reading.probe} of the probe, and this is version {PROBE}."
     if reading.paused > MOST_PAUSED:
         return f"The card is busy: other work took {reading.paused:.0%} of its time. Read it when it is idle."
@@ -167,9 +189,11 @@ def obstacle(reading: Reading, scale: Scale | None) -> str | None:
             "are known, shipped or enrolled, so nothing shows how much two of them differ. "
             "`gpuwitness cards enroll RECORD` adds this one."
         )
+    if scale.probe != reading.probe:
+        raise ValueError("a scale is for another version of the probe than its reading")
     first, second = reading.halves()
-    # Halves differ by twice the squared distance that two whole readings would. Only the races have halves.
-    unsteadiness = (1 - scale.scores(first[None], second[None])[: len(READOUTS) - 1].mean()) / 2
+    # Halves differ by twice the squared distance that two whole readings would. The floor plan has no halves.
+    unsteadiness = (1 - np.delete(scale.scores(first[None], second[None]), 2).mean()) / 2
     if unsteadiness > 1 - NEW:
         return "The two halves of its reading differ as two cards would. Read it again when it is idle."
     return None

@@ -12,21 +12,25 @@ from numpy.typing import NDArray
 from gpuwitness.core import limits
 from gpuwitness.hosts.inventory import Inventory, Text
 from gpuwitness.hosts.session import Refused, Session
-from gpuwitness.worker.die import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, PROBE
+from gpuwitness.worker.die import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, MARKS, PROBE
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 _Sms = Annotated[int, msgspec.Meta(ge=1, le=limits.CARD_SMS)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
-READOUTS = ("numbers_only", "per_sm", "floor_plan")
+READOUTS = ("numbers_only", "per_sm", "floor_plan", "lost_cycles")
+READOUTS_OF = {1: READOUTS[:3], 2: READOUTS}
+"""By version of the probe. Older ones are still judged, so that their records verify as they did."""
 # On six H100s, means of 8 blocks part cards as well as single blocks do, and means of 16 less well.
 _BLOCKS_A_TRAIT = 8
 _BLOCK_TRAITS = BLOCKS // _BLOCKS_A_TRAIT
 # Root mean square. Hopper has patterns of 98 and 16 cycles, and then none over 3.
 _PATTERN_CYCLES = 6
-# A Hopper's usual drift is under 0.1, and a reading takes a second.
-_STEADY, _TRIES = 0.2, 3
+# From 33 us on, by when most clocks have locked again.
+_SCORED_MARKS = slice(3, None)
+# A Hopper's usual drift is under 0.08, and a reading takes a second.
+_STEADY, _TRIES = 0.1, 2
 
 
 class Series(NamedTuple):
@@ -38,7 +42,7 @@ class Series(NamedTuple):
 
     @property
     def width(self) -> int:
-        return _BLOCK_TRAITS + 2 * self.sms
+        return _BLOCK_TRAITS + (len(READOUTS_OF[self.probe]) - 1) * self.sms
 
 
 class Reading(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,26 +68,28 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_whole(self) -> bool:
-        """Another version's bytes are kept, but cannot be judged."""
-        return self.probe != PROBE or len(self.body) == body_bytes(self.sms)
+        """An unknown version's bytes are kept, but cannot be judged."""
+        return self.probe not in READOUTS_OF or len(self.body) == body_bytes(self.sms, self.probe)
 
     def halves(self) -> Floats:
-        """The traits from the first and from the second half of the races: one readout after another."""
+        """The traits from the first and from the second half of the launches: one readout after another."""
         means = np.frombuffer(self.body, "<u2").astype(np.float64) / FRACTION
-        by_block, by_sm, _, bins, trips, _ = np.split(means, np.cumsum(_counts(self.sms)[:5]))
+        by_block, by_sm, _, bins, trips, _, lost = np.split(means, np.cumsum(_counts(self.sms)))
         # The slowest bin takes any interruption, and the fastest is dropped to balance it.
         cycles = bins.reshape(self.sms, LATENCY_BINS)[:, 1:-1].mean(1)
         cycles = _less_allocation(cycles - cycles.mean(), trips.reshape(self.sms, KEPT_ADDRESSES))
-        readouts = (
+        readouts = [
             by_block.reshape(2, -1, _BLOCKS_A_TRAIT).mean(2),
             by_sm.reshape(2, -1),
             np.stack([cycles] * 2),
-        )
+        ]
+        if self.probe > 1:
+            readouts.append(lost.reshape(2, MARKS, self.sms)[:, _SCORED_MARKS].mean(1))
         return np.hstack([each - each.mean(1, keepdims=True) for each in readouts]).astype(np.float32)
 
     def drift(self) -> float:
-        """How far the SMs' levelled tickets moved from one half to the other, as a root mean square."""
-        first, second = levelled(self.halves())[1]
+        """How far the SMs' levelled lost cycles moved between the halves, as a root mean square."""
+        first, second = levelled(self.halves())[-1]
         return float(np.std(first - second))
 
     def traits(self) -> Floats:
@@ -103,26 +109,31 @@ def _less_allocation(cycles: Doubles, trips: Doubles) -> Doubles:
 
 
 def _counts(sms: int) -> list[int]:
+    """The parts that every version has."""
     return [2 * BLOCKS, 2 * sms, 2 * sms, LATENCY_BINS * sms, KEPT_ADDRESSES * sms, sms]
 
 
-def body_bytes(sms: int) -> int:
-    return 2 * sum(_counts(sms))
+def body_bytes(sms: int, probe: int = PROBE) -> int:
+    return 2 * (sum(_counts(sms)) + (2 * MARKS * sms if probe > 1 else 0))
 
 
-def split(traits: Floats) -> list[Floats]:
-    """The columns of each of `READOUTS`."""
-    sms = (traits.shape[-1] - _BLOCK_TRAITS) // 2
-    return np.split(traits, [_BLOCK_TRAITS, _BLOCK_TRAITS + sms], axis=-1)
+def split(traits: Floats, probe: int = PROBE) -> list[Floats]:
+    """The columns of each readout."""
+    by_block, by_sm = np.split(traits, [_BLOCK_TRAITS], axis=-1)
+    return [by_block, *np.split(by_sm, len(READOUTS_OF[probe]) - 1, axis=-1)]
 
 
-def levelled(traits: Floats) -> list[Floats]:
-    """The same, with the tickets by SM brought to a spread of 1.
+def levelled(traits: Floats, probe: int = PROBE) -> list[Floats]:
+    """The same, with the tickets by SM and the lost cycles each brought to a spread of 1.
 
     A die's fast and slow SMs stay so, but the gaps between them all widen and narrow by a third and more.
     """
-    by_block, by_sm, cycles = split(traits)
-    return [by_block, by_sm / np.maximum(by_sm.std(-1, keepdims=True), 1 / FRACTION), cycles]
+    by_block, by_sm, cycles, *lost = split(traits, probe)
+    return [by_block, _level(by_sm), cycles, *map(_level, lost)]
+
+
+def _level(by_sm: Floats) -> Floats:
+    return np.asarray(by_sm / np.maximum(by_sm.std(-1, keepdims=True), 1 / FRACTION))
 
 
 class _Answer(msgspec.Struct, frozen=True):

@@ -14,12 +14,16 @@ from gpuwitness.evidence.entries import Altered, Entry
 from gpuwitness.evidence.kinds import Log
 from gpuwitness.hosts.asking import CardIndex
 from gpuwitness.identity.matching import NEW, SAME, Scale, obstacle
-from gpuwitness.identity.reading import READOUTS, Floats, Reading
+from gpuwitness.identity.reading import READOUTS_OF, Floats, Reading
 
 Outcome = Literal["same-card", "new-card", "cannot-tell"]
 
 # A host can replay a reading, and a signer can invent a database.
 OBSERVATIONS = dict.fromkeys(("reading", "known", "untold", "last-visit"), Label.REPORTED)
+_OTHER_PROBE = (
+    "It may be one of the cards that were enrolled under another version of the probe, with which it cannot "
+    "be compared. Forget those, or add this one with `gpuwitness cards enroll RECORD`."
+)
 
 
 class Named(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +51,8 @@ class Known(msgspec.Struct, frozen=True, kw_only=True):
     nearest: Annotated[tuple[Candidate, ...], msgspec.Meta(max_length=2)]
     false_match_bound: float | None = None
     searched_all: bool = True
+    other_probe: bool = False
+    """Cards of its model are enrolled under another version of the probe."""
 
 
 class Taken(msgspec.Struct, frozen=True):
@@ -81,7 +87,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     searched_all: bool = True
     """False in a large fleet, where a new card may have been enrolled under another listing."""
     shared_floor_plan: bool = False
-    """Other cards are known to have it, so the outcome rests on the races alone."""
+    """Other cards are known to have it, so the outcome rests on its clocks alone."""
 
     @property
     def summary(self) -> str:
@@ -133,18 +139,20 @@ def _match(reading: Reading, known: Known, candidates: list[Candidate]) -> Ident
         searched_all=known.searched_all,
         shared_floor_plan=bool(scale.shares_a_plan(traits).item()),
     )
+    unmatched = Identity(outcome="cannot-tell", reason=_OTHER_PROBE) if known.other_probe else new
     if not candidates:
-        return new
+        return unmatched
     scores = scale.scores(traits, np.stack([each.array() for each in candidates]))[:, 0]
     fused = scores.mean(0)
     best, *others = np.argsort(-fused)
     nearest, outcome = candidates[best], outcome_of(fused[best], fused[others[0]] if others else 0)
-    readouts = {name: round(float(score), 3) for name, score in zip(READOUTS, scores[:, best], strict=True)}
+    named = zip(READOUTS_OF[reading.probe], scores[:, best], strict=True)
+    readouts = {name: round(float(score), 3) for name, score in named}
     scored = msgspec.structs.replace(
         new, outcome=outcome, score=round(float(fused[best]), 3), readouts=readouts
     )
     if outcome == "new-card":
-        return scored
+        return unmatched if known.other_probe else scored
     if outcome == "same-card":
         seen = {field: getattr(nearest, field) for field in ("id", "name", "last_seen", "last_target")}
         return msgspec.structs.replace(scored, **seen)

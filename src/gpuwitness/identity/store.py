@@ -12,7 +12,7 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.home import home
 from gpuwitness.core.text import printable
 from gpuwitness.identity.population import Labelled, label
-from gpuwitness.identity.reading import Floats, Reading, Series
+from gpuwitness.identity.reading import READOUTS_OF, Floats, Reading, Series
 from gpuwitness.identity.sightings import Candidate, Named
 from gpuwitness.worker.die import PROBE
 
@@ -108,6 +108,11 @@ class Store:
                 found.update(self._run(query, (listing, *series)).fetchall())
         return *_stacked(found.items(), series), whole
 
+    def has_other_probe(self, series: Series) -> bool:
+        """As two ranges, since `!=` would walk the whole series."""
+        query = "SELECT 1 FROM cards WHERE model = ? AND sms = ? AND probe {} ? LIMIT 1"
+        return any(self._run(query.format(side), series).fetchone() for side in "<>")
+
     def candidate(self, card: str) -> Candidate:
         row = self._run("SELECT id, name, traits, last_seen, last_target FROM cards WHERE id = ?", (card,))
         return Candidate(**dict(zip(Candidate.__struct_fields__, row.fetchone(), strict=True)))
@@ -140,7 +145,7 @@ class Store:
         if len(rows) >= KEPT_READINGS or self.owner(reading):
             return
         run("INSERT INTO readings VALUES (?, ?, ?)", (reading.id, card, msgspec.msgpack.encode(reading)))
-        if reading.probe == PROBE:
+        if reading.probe in READOUTS_OF:
             traits = np.mean(
                 [each.traits() for each in (reading, *(_decoded(row[0]) for row in rows))], axis=0
             )
@@ -164,8 +169,9 @@ class Store:
         return (label(_decoded(reading), card, name) for card, name, reading in self._run(query))
 
     def last_visit(self, target: str) -> list[Named]:
-        rows = self._run("SELECT id, name FROM visits JOIN cards ON card = id WHERE target = ?", (target,))
-        return [Named(id=card, name=name) for card, name in rows]
+        """A card of another probe cannot be found again, so its absence is no swap."""
+        query = "SELECT id, name FROM visits JOIN cards ON card = id WHERE target = ? AND probe = ?"
+        return [Named(id=card, name=name) for card, name in self._run(query, (target, PROBE))]
 
     def set_visit(self, target: str, cards: set[str], keep: bool = False) -> None:
         """With `keep`, the cards that were there stay beside these, as far as a host has room."""

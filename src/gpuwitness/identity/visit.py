@@ -70,11 +70,17 @@ def look_up(
         ids, enrolled, whole = store.traits(first.series, listings)
         if scale := matching.scale_for(list(alike.values()), list(enrolled)):
             bound = _false_match_bound(matching.reference_traits(first.series, first.simulated), scale)
+            other_probe = store.has_other_probe(first.series)
             scores = scale.fused(np.stack([reading.traits() for reading in alike.values()]), enrolled)
             for card, row in zip(alike, scores, strict=True):
                 nearest = tuple(_candidate(store, ids[at], row[at]) for at in np.argsort(-row)[:2])
                 known[card] = Known(
-                    card=card, scale=scale, nearest=nearest, false_match_bound=bound, searched_all=whole
+                    card=card,
+                    scale=scale,
+                    nearest=nearest,
+                    false_match_bound=bound,
+                    searched_all=whole,
+                    other_probe=other_probe,
                 )
     return known
 

@@ -1,4 +1,4 @@
-// Version 1 of the die probe. Any change to `race` or `time_atomics` makes old readings incomparable.
+// Version 2 of the die probe. Any change to `race`, `settle` or `time_atomics` makes old readings incomparable.
 #include "words.h"
 
 using namespace gw;
@@ -14,6 +14,16 @@ GW_INLINE u64 now_ns() {
   u64 time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
+}
+GW_INLINE u32 now_ns_low() {
+  u32 time;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+  return time;
+}
+GW_INLINE u32 now_cycles() {
+  u32 cycles;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles));
+  return cycles;
 }
 
 // Every block does the same arithmetic and then draws a ticket, so faster SMs draw lower ones.
@@ -37,6 +47,28 @@ extern "C" __global__ void tally(const u32* results, u32 blocks, u32 launches, u
     atomicAdd(by_sm + 2 * sm + 1, u64(1));
   }
   by_block[block] = sum;
+}
+
+// One block an SM. Its first thread adds up the nanoseconds and the cycles since the start, by SM and mark,
+// while the other warps multiply. It stays until `stay_ns`, so a slow host's pause before the next launch adds little.
+extern "C" __global__ void settle(u32 steps, u32 marks, u32 mark_ns, u32 stay_ns, u64* totals) {
+  if (threadIdx.x >= 32) {
+    float y = threadIdx.x * 0.001f;
+    for (u32 step = 0; step < steps; step++) y = fmaf(y, y, -1.9f);  // Wanders within 2 of zero.
+    if (y == 7.25f) *totals = 0;  // Never, but it keeps the work.
+  }
+  if (threadIdx.x) return;
+  u64* const own = totals + 2 * marks * sm_id();
+  u32 start, time;
+  for (const u32 before = now_ns_low(); (start = now_ns_low()) == before;) {}
+  const u32 first_cycle = now_cycles();
+  for (u32 mark = 0; mark < marks; mark++) {
+    while ((time = now_ns_low()) - start < (mark + 1) * mark_ns) {}
+    const u32 cycles = now_cycles() - first_cycle;
+    atomicAdd(own + 2 * mark, u64(time - start));
+    atomicAdd(own + 2 * mark + 1, u64(cycles));
+  }
+  while (now_ns_low() - start < stay_ns) {}
 }
 
 // The first block to land on `sm` times four round trips to each address, with the rest of the card idle.

@@ -6,17 +6,18 @@ import contextlib
 import itertools
 import time
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ctypes import c_uint32, c_uint64
 from typing import Any
 
 from .nvidia.driver import Device
 from .refusal import Refusal
 
-PROBE = 1
+PROBE = 2
 BLOCKS = 4096
 LATENCY_BINS = 32
 KEPT_ADDRESSES = 64
+MARKS = 10
 FRACTION = 16
 """Every mean is sent in 16 bits, as a count of sixteenths."""
 
@@ -30,6 +31,9 @@ _ADDRESSES_A_TURN = 64
 _GAP_NS = 100_000
 # A hundred times what an H100 takes for a whole race.
 _TRIAL_BLOCKS, _TRIAL_S = 32, 0.03
+# Whole ticks of the coarsest clock. A Hopper's arithmetic ends after the marks, and well within the stay.
+_MARK_NS, _STAY_NS = 8192, 31 * 8192
+_UNREACHED = "Some of the card's SMs could not be reached; read it when it is idle."
 
 
 class Die:
@@ -38,6 +42,7 @@ class Die:
         module = device.load("die.cu")
         self._race, self._tally = module.kernel("race"), module.kernel("tally")
         self._time_atomics, self._watch_clock = module.kernel("time_atomics"), module.kernel("watch_clock")
+        self._settle = module.kernel("settle")
 
     def prepare(self) -> tuple[dict[str, Any], bytes]:
         """Making the feature has compiled it."""
@@ -48,11 +53,13 @@ class Die:
         blocks: int = BLOCKS,
         threads: int = 128,
         steps: int = 15_000,
-        launches: int = 1000,
+        launches: int = 400,
+        starts: int = 600,
+        start_steps: int = 20_000,
         addresses: int = 1024,
         watch_ns: int = 40_000_000,
     ) -> tuple[dict[str, Any], bytes]:
-        """Only the defaults give a reading of version `PROBE`. `launches` is for each of two halves."""
+        """Only the defaults give a reading of version `PROBE`. Each half has `launches` and `starts`."""
         if all(self._trial_s(threads, steps) > _TRIAL_S for _ in range(3)):
             raise Refusal(
                 "busy", "The card is too slow for its races to end in time; read it when it is idle."
@@ -60,8 +67,13 @@ class Die:
         with self._device.alloc(16) as watched:
             watched.zero()
             self._watch_clock(1, 1, c_uint64(watch_ns), c_uint64(_GAP_NS), watched)
-            self._races(blocks, threads, steps, -(-launches // 4))  # Raises an idle card's clocks.
-            by_block, by_sm = zip(*(self._races(blocks, threads, steps, launches) for _ in range(2)))
+            self._races(blocks, threads, steps, -(-launches // 2))  # Raises an idle card's clocks.
+            by_block, by_sm, marks = zip(
+                *(
+                    (*self._races(blocks, threads, steps, launches), self._starts(start_steps, starts))
+                    for _ in range(2)
+                )
+            )
             sms = [sm for sm in range(_SM_IDS) if all(half[2 * sm + 1] for half in by_sm)]
             cycles = self._latencies(sms, addresses)
             self._watch_clock(1, 1, c_uint64(watch_ns), c_uint64(_GAP_NS), watched)
@@ -73,6 +85,7 @@ class Die:
             _means(mean / _TRIPS for row in cycles for mean in _bins(row)),
             _means(total / _TRIPS for row in cycles for total in row[:KEPT_ADDRESSES]),
             array("H", sms).tobytes(),
+            _means(lost for half in marks for lost in lost_cycles(half, sms)),
         ]
         return {"sms": len(sms), "paused": min(1.0, lost_ns / whole_ns)}, b"".join(body)
 
@@ -98,6 +111,16 @@ class Die:
             self._tally(-(-blocks // 64), 64, results, c_uint32(blocks), c_uint32(launches), by_block, by_sm)
             return array("Q", by_block.read()), array("Q", by_sm.read())
 
+    def _starts(self, steps: int, launches: int) -> array[int]:
+        """Each launch is waited for, so that the clocks lock between them."""
+        settings = [*map(c_uint32, (steps, MARKS, _MARK_NS, _STAY_NS))]
+        with self._device.alloc(16 * MARKS * _SM_IDS) as totals:
+            totals.zero()
+            for _ in range(launches):
+                self._settle(self._device.sm_count, 1024, *settings, totals)
+                self._device.synchronize()
+            return array("Q", totals.read())
+
     def _latencies(self, sms: list[int], addresses: int) -> list[array[int]]:
         turns = [*itertools.product(range(0, addresses, _ADDRESSES_A_TURN), enumerate(sms))]
         with contextlib.ExitStack() as owned:
@@ -116,7 +139,19 @@ class Die:
                 if all(array("I", claims.read())):
                     table = array("H", cycles.read())
                     return [table[at : at + addresses] for at in range(0, len(table), addresses)]
-        raise Refusal("busy", "Some of the card's SMs could not be reached; read it when it is idle.")
+        raise Refusal("busy", _UNREACHED)
+
+
+def lost_cycles(totals: array[int], sms: list[int]) -> Iterator[float]:
+    """By mark and SM, the cycles by which that SM's clock is behind the card's fastest."""
+    for mark in range(MARKS):
+        places = [2 * (sm * MARKS + mark) for sm in sms]
+        if not all(totals[at] for at in places):
+            raise Refusal("busy", _UNREACHED)
+        # A mark is seen a little late, and not equally so on every SM.
+        cycles = [totals[at + 1] / totals[at] * (mark + 1) * _MARK_NS for at in places]
+        most = max(cycles)
+        yield from (most - each for each in cycles)
 
 
 def _bins(row: array[int]) -> list[float]:

@@ -7,7 +7,7 @@ independent, where a real die's move together, so modelled dies are far easier t
 import numpy as np
 
 from gpuwitness.hosts.sim.card import Answer, Card
-from gpuwitness.worker.die import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS
+from gpuwitness.worker.die import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, MARKS
 from gpuwitness.worker.leaks import Leaks
 
 
@@ -23,6 +23,7 @@ def modelled_body(die: int, sms: int, noise: np.random.Generator) -> bytes:
         cycles + np.linspace(-130, 130, LATENCY_BINS),
         cycles + np.linspace(-130, 130, KEPT_ADDRESSES),
         np.arange(sms) / FRACTION,
+        own.normal(1000, 200, sms) + noise.normal(0, 5, (2, 1, sms)).repeat(MARKS, 1),
     )
     return b"".join(np.rint(part * FRACTION).clip(0, 0xFFFF).astype("<u2").tobytes() for part in means)
 
