@@ -22,6 +22,7 @@ DUE = {
     "twice": ("degraded", "cards-worth"),
     "spilled": ("degraded", "alarm"),
     **{f"tenant-{probe}": ("degraded", "alarm") for probe in ("memory", "gemm", "vdf", "argon2")},
+    "identify": ("pass", "not-authentication"),
     "probe": ("pass", "intact"),
     "soak": ("pass", "intact"),
     "null-space": ("fail", "large-residual"),
@@ -42,6 +43,11 @@ def test_a_real_cards_record_gets_its_verdict(path):
     assert {code, "intact"} <= {finding.code for finding in result.findings}
     if path.stem.startswith("tenant"):  # It came after round 200.
         assert (result.cards[0].alarms, 200 < result.cards[0].first_alarm_round <= 235) == (1, True)
+
+
+def test_a_real_card_was_found_again():
+    (card,) = gpuwitness.verify(EXAMPLES / "records" / "identify-h200.gwr").cards
+    assert (card.identity.outcome, card.identity.readouts["lost_cycles"]) == ("same-card", 0.984)
 
 
 def test_one_real_card_shows_that_an_operator_varies_and_three_that_it_identifies():

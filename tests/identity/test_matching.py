@@ -9,7 +9,7 @@ from scipy import stats
 from gpuwitness.identity import matching, population, statistics
 from gpuwitness.identity.evaluate import evaluate
 from gpuwitness.identity.population import label, modelled_reading
-from gpuwitness.identity.reading import Reading, body_bytes, levelled, split
+from gpuwitness.identity.reading import READOUTS, Reading, body_bytes, levelled, split
 from gpuwitness.identity.sightings import Candidate, Known, sight
 
 NOISE = np.random.default_rng(1)
@@ -121,15 +121,54 @@ def test_the_six_h100s_would_be_new_cards_even_with_one_floor_plan(outside):
 
 def test_the_shipped_cards_are_told_apart():
     result = gpuwitness("cards", "evaluate", "--json").json
-    assert (result["simulated"], result["false_matches"]) == (False, 0)
-    # One reading, in which ten SMs' trips were slow for a moment, gets "cannot tell".
-    assert round((1 - result["accuracy"]) * result["readings"]) == 1
+    assert (result["verdict"], result["simulated"], result["false_matches"]) == ("pass", False, 0)
+    assert result["cards"] == len({each.card for each in by_probe(2)}) >= 12
+    assert result["accuracy"] >= 0.99
     assert result["auc"] >= 0.995
     assert result["new_card_rate"] >= 0.9
 
 
+def by_probe(probe):
+    return [each for each in population.reference(False) if each.reading.probe == probe]
+
+
+def test_the_cards_of_the_first_probe_are_judged_as_they_were():
+    result = evaluate(by_probe(1))
+    same, new = (round(share * result.readings) for share in (result.accuracy, result.new_card_rate))
+    assert (result.readings, same, new, result.false_matches) == (164, 163, 152, 0)
+    assert (result.verdict, "lost_cycles" in result.readouts) == ("inconclusive", False)
+
+
+def test_cards_of_the_first_probe_show_which_floor_plans_are_shared():
+    readings = [shipped(card)[0] for card in ("6f15c886e770", "eb5ec5bbd52f", "dc14dd24eba4", "71ea8c51c38a")]
+    traits = np.stack([each.traits() for each in readings])
+
+    def shared(like):
+        return matching.scale_of(list(traits), like).shares_a_plan(traits).tolist()
+
+    assert shared(readings[0]) == [True, False, False, False]
+    assert shared(replace(readings[0], model="Z")) == [False] * 4
+
+
+def test_lost_cycles_have_the_narrow_reach_only_on_a_shared_floor_plan():
+    readings = shipped("6f15c886e770")[0], shipped("4158ae31ab66")[0]
+    scale, traits = matching.scale_for(readings), np.stack([readings[0].traits()] * 2)
+    # As near as the nearest two cards of the first probe.
+    split(traits)[3][1] = 0.67 * levelled(traits[0])[3] + 0.33 * levelled(readings[1].traits())[3]
+    assert 0.17 < np.std(np.subtract(*levelled(traits)[3])) < 0.21
+    assert scale.fused(traits, traits).min() < matching.NEW
+    assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
+
+
+@pytest.mark.parametrize(("cards", "scored"), [(3, 0), (4, 4)])
+def test_as_few_cards_are_scored_as_identify_can_match(cards, scored):
+    readings = {(card, copy): of(card, model="Z") for card in range(cards) for copy in "ab"}
+    result = evaluate([label(reading, f"{card:012x}") for (card, _), reading in readings.items()])
+    assert result.cards == len(matching.find_dies(readings).groups) == scored
+
+
 def test_one_reading_is_mostly_enough_to_enrol_a_real_card():
-    readings = {(each.card, each.reading.id): each.reading for each in population.reference(False)}
+    readings = {(each.card, each.reading.id): each.reading for each in by_probe(2)}
     own, others = [], []
     for alike in matching.by_series(readings):
         traits = np.stack([reading.traits() for reading in alike.values()])
@@ -139,8 +178,9 @@ def test_one_reading_is_mostly_enough_to_enrol_a_real_card():
         others += [*fused[np.triu(cards[:, None] != cards, 1)]]
     same = sum(score >= matching.SAME for score in own)
     print(f"{same} of {len(own)} pairs, the least at {min(own):.3f}; two cards at most {max(others):.3f}")
-    assert same > 0.9 * len(own)
-    assert max(others) < matching.SAME
+    # A hot card with a shared floor plan gets "cannot tell" against one of its rested readings.
+    assert same == len(own) - 1
+    assert max(others) < matching.NEW < min(own)
 
 
 def shipped(card):
@@ -156,20 +196,36 @@ def test_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
     assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
 
 
-def test_heat_can_move_a_card_further_than_two_with_one_floor_plan_lie_apart():
-    """A card's first three readings are rested, and its fourth follows a minute of load."""
+def nearest_and_furthest(probe, readout):
+    """How near two cards with one floor plan lie, and how far heat moved any card.
+
+    A card's first three readings are rested, and its fourth follows a minute of load.
+    """
     plans, rested, moved = [], [], []
-    for card in dict.fromkeys(each.card for each in population.reference(False) if each.reading.probe == 1):
-        _, tickets, cycles = levelled(np.stack([each.traits() for each in shipped(card)]), 1)
-        plans.append(cycles.mean(0))
-        rested.append(tickets[:3].mean(0))
-        moved += [(len(plans) - 1, np.std(hot - rested[-1])) for hot in tickets[3:4]]
+    for card in dict.fromkeys(each.card for each in by_probe(probe)):
+        readouts = levelled(np.stack([each.traits() for each in shipped(card)]), probe)
+        plans.append(readouts[2].mean(0))
+        clocks = readouts[READOUTS.index(readout)]
+        rested.append(clocks[:3].mean(0))
+        moved += [(len(plans) - 1, np.std(hot - rested[-1])) for hot in clocks[3:4]]
     plans, rested = np.array(plans), np.array(rested)
     one_plan = (np.std(plans[:, None] - plans, -1) <= matching.PLAN_REACH) & ~np.eye(len(plans), dtype=bool)
     nearest = np.std(rested[:, None] - rested, -1)[one_plan].min()
+    print(f"Probe {probe}, {readout}")
     print(f"Cards by how many others have their plan: {np.bincount(one_plan.sum(1))}; nearest {nearest:.2f}")
     print("Moved, and whether shared:", sorted(f"{far:.2f} {one_plan[at].any()}" for at, far in moved))
-    assert matching.NARROW_REACH[1][1] < nearest < max(far for _, far in moved)
+    return nearest, max(far for _, far in moved)
+
+
+def test_heat_moved_the_first_probes_cards_further_than_two_with_one_floor_plan_lie_apart():
+    nearest, furthest = nearest_and_furthest(1, "per_sm")
+    assert matching.NARROW_REACH[1][1] < nearest < furthest
+
+
+@pytest.mark.parametrize("readout", ["per_sm", "lost_cycles"])
+def test_heat_moved_the_second_probes_cards_less_than_the_narrow_reach(readout):
+    nearest, furthest = nearest_and_furthest(2, readout)
+    assert furthest < matching.NARROW_REACH[2][1] < nearest
 
 
 def test_a_suspicion_has_the_wide_reach():

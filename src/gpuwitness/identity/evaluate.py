@@ -17,10 +17,11 @@ from gpuwitness.identity.population import Labelled
 from gpuwitness.identity.reading import READOUTS, READOUTS_OF, Reading
 from gpuwitness.identity.sightings import outcome_of
 from gpuwitness.identity.statistics import Array
+from gpuwitness.worker.die import PROBE
 
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
-# The first cards of the shipped population were in hand when the matcher and the reading were designed.
+# The first cards of the shipped population, those of probe 1, were in hand when the matcher was designed.
 _SEEN_IN_DESIGN = 50
 
 
@@ -97,7 +98,7 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
             scored.append(series)
         else:
             message = (
-                f"Scoring '{printable(next(iter(alike.values())).model)}' needs {matching.FEWEST_CARDS + 1} "
+                f"Scoring '{printable(next(iter(alike.values())).model)}' needs {matching.FEWEST_CARDS} "
                 f"different cards, each read twice or more; "
                 f"of the {len(counts)} here, {len(set(cards))} are read so."
             )
@@ -130,7 +131,8 @@ def _held_out(scored: list[_Scored]) -> tuple[list[_Scored], list[Finding]]:
         return scored, [Finding("in-sample", f"{shaped}, and so flatter it. {others}.", Verdict.INCONCLUSIVE)]
     whole = _figures(scored)
     message = (
-        f"{shaped}, so are enrolled but not scored. With them, all {whole.cards} give {_briefly(whole)}."
+        f"{shaped}, so are only rivals to others of their probe version, and not scored. "
+        f"With them, all {whole.cards} give {_briefly(whole)}."
     )
     return rest, [Finding("in-sample", message, Verdict.DEGRADED if whole.false_matches else Verdict.PASS)]
 
@@ -161,7 +163,9 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
     days = np.array([reading.taken[: len("YYYY-MM-DD")] for reading in readings])
     for card in names:
         others, rows = enrolled[names != card], np.flatnonzero(cards == card)
-        if (scale := matching.scale_of(list(others), like)) is None:
+        # As in `identify`, the card in hand is counted only where the others are too few.
+        scale = matching.scale_of([*others], like) or matching.scale_of([*others, traits[rows[0]]], like)
+        if scale is None:
             return None
         scores[:, rows] = scale.scores(traits[rows], traits)
         first_day = rows[days[rows] == min(days[rows])]
@@ -176,7 +180,7 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
             new[row] = outcome_of(best, second) == "new-card"
             false[row] = best >= matching.SAME
     named = dict(zip(readouts, scores, strict=True), fused=scores.mean(0))
-    model = printable(f"{like.model}, {like.sms} SMs, probe {like.probe}")
+    model = printable(f"{like.model}, {like.sms} SMs") + f", probe {like.probe}" * (like.probe != PROBE)
     bits = statistics.capacity_bits(traits[firsts])
     return _Scored(model, cards, named, right, new, false, np.ones(len(traits), bool), bits, later)
 
