@@ -233,12 +233,25 @@ def test_a_card_enrolled_under_another_probe_is_kept_and_neither_new_nor_swapped
     result = gpuwitness.identify(rent(Card(die=1)))
     assert (outcomes(result), "another version" in result.cards[0].identity.reason) == (["cannot-tell"], True)
     assert gpuwitness.verify(result.record, allow_simulated=True).cards == result.cards
+    assert "(probe 1)" in " ".join(run("cards", "list", "--simulated").out.split())
+    refused = run("cards", "enroll", result.record, "--name", "Zoë", "--json")
+    assert "forget that card first" in refused.json["findings"][0]["message"]
     assert run("cards", "enroll", result.record).code == 0
     again = gpuwitness.identify(rent(Card(die=1)))
     assert (outcomes(again), "swapped" in codes(again)) == (["same-card"], False)
     assert outcomes(gpuwitness.identify(rent(Card(die=2)))) == ["cannot-tell"]
     assert run("cards", "forget", "Zoë", "--simulated").code == 0
     assert outcomes(gpuwitness.identify(rent(Card(die=2)))) == ["new-card"]
+
+
+def test_one_die_shown_eight_times_is_seen_beside_a_card_of_another_probe(own_home):
+    restore(own_home, "cards-1.sqlite.xz")
+    result = gpuwitness.identify("sim:one-as-eight")
+    assert [card.identity.same_as for card in result.cards] == [None] + [0] * 7
+    assert codes(result) >= {"one-die", "cannot-tell"}
+    assert len(enrolled("--simulated")) == 1
+    run("cards", "enroll", result.record)
+    assert [(card["probe"], card["readings"]) for card in enrolled("--simulated")] == [(1, 1), (2, 8)]
 
 
 def test_version_1_of_the_database_still_serves(own_home, rent):

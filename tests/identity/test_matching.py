@@ -331,6 +331,14 @@ def test_a_card_that_reads_as_two_others_is_a_false_match():
     assert result.false_matches == 6
 
 
+def test_two_of_a_models_four_cards_that_read_as_one_are_not_left_out():
+    dies = 20, 21, 22, 22
+    result = evaluate(
+        [label(of(die, model="Z"), f"{card:012x}") for card, die in enumerate(dies) for _ in "ab"]
+    )
+    assert (result.cards, result.false_matches) == (4, 4)
+
+
 def test_an_empty_population_says_what_it_lacks(tmp_path):
     (tmp_path / "none").touch()
     ran = gpuwitness("cards", "evaluate", "none", "--json")

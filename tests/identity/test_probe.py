@@ -22,7 +22,7 @@ def test_every_ticket_is_drawn_once_and_every_sm_is_timed(device):
     sms = reading.sms
     assert sms == device.sm_count
     means = np.frombuffer(reading.body, "<u2") / FRACTION
-    by_block, by_sm, counts, cycles, ids, lost = np.split(
+    by_block, by_sm, counts, cycles, ids, _ = np.split(
         means, np.cumsum([2 * BLOCKS, 2 * sms, 2 * sms, 96 * sms, sms])
     )
     tickets = BLOCKS * (BLOCKS - 1)
@@ -30,7 +30,14 @@ def test_every_ticket_is_drawn_once_and_every_sm_is_timed(device):
     assert abs(by_sm @ counts - tickets) <= BLOCKS / FRACTION
     assert 0 < cycles.min() <= np.median(cycles) < 2000
     assert len(set(ids)) == sms
-    assert not lost.reshape(2 * MARKS, sms).min(1).any()
+
+
+def test_every_sm_adds_up_its_time_and_cycles_at_each_mark(device):
+    totals = np.reshape(Die(device)._starts(steps=3, launches=2), (-1, MARKS, 2))
+    taken_ns, cycles = totals[totals.any((1, 2))].T / 2
+    assert taken_ns.shape == (MARKS, device.sm_count)
+    assert (taken_ns // 8192 == np.arange(1, MARKS + 1)[:, None]).all()
+    assert 0.5 < (cycles / taken_ns).min() <= (cycles / taken_ns).max() < 4
 
 
 def test_lost_cycles_allow_for_a_mark_that_is_seen_late():

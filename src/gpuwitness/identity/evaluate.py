@@ -98,7 +98,7 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
             scored.append(series)
         else:
             message = (
-                f"Scoring '{printable(next(iter(alike.values())).model)}' needs {matching.FEWEST_CARDS} "
+                f"Scoring '{_title(next(iter(alike.values())))}' needs {matching.FEWEST_CARDS} "
                 f"different cards, each read twice or more; "
                 f"of the {len(counts)} here, {len(set(cards))} are read so."
             )
@@ -152,7 +152,7 @@ def _briefly(result: Evaluation) -> str:
 
 
 def _score(readings: list[Reading], cards: Array) -> _Scored | None:
-    if not readings:
+    if len(set(cards)) < matching.FEWEST_CARDS:
         return None
     traits = np.stack([reading.traits() for reading in readings])
     names, firsts = np.unique(cards, return_index=True)
@@ -165,8 +165,8 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
         others, rows = enrolled[names != card], np.flatnonzero(cards == card)
         # As in `identify`, the card in hand is counted only where the others are too few.
         scale = matching.scale_of([*others], like) or matching.scale_of([*others, traits[rows[0]]], like)
-        if scale is None:
-            return None
+        # With no scale some of them read as one, which must be counted, not left out.
+        scale = scale or matching.fixed_scale(like, len(others))
         scores[:, rows] = scale.scores(traits[rows], traits)
         first_day = rows[days[rows] == min(days[rows])]
         for row in rows:
@@ -180,9 +180,12 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
             new[row] = outcome_of(best, second) == "new-card"
             false[row] = best >= matching.SAME
     named = dict(zip(readouts, scores, strict=True), fused=scores.mean(0))
-    model = printable(f"{like.model}, {like.sms} SMs") + f", probe {like.probe}" * (like.probe != PROBE)
     bits = statistics.capacity_bits(traits[firsts])
-    return _Scored(model, cards, named, right, new, false, np.ones(len(traits), bool), bits, later)
+    return _Scored(_title(like), cards, named, right, new, false, np.ones(len(traits), bool), bits, later)
+
+
+def _title(like: Reading) -> str:
+    return printable(f"{like.model}, {like.sms} SMs") + f", probe {like.probe}" * (like.probe != PROBE)
 
 
 def _is_found(scale: matching.Scale, traits: Array, enrolled: Array, best_other: float) -> bool:

@@ -20,7 +20,7 @@ _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 
 PLAN_REACH = 0.65
 # By probe, the root-mean-square distance in each readout that alone brings the fused score down to SAME.
-# Heat has moved a card's levelled tickets by up to 0.31, and its lost cycles by up to 0.12.
+# Heat moved the shipped cards' levelled tickets by up to 0.31, and their lost cycles by up to 0.10.
 REACH = {1: (40, 0.36, PLAN_REACH), 2: (40, 0.6, PLAN_REACH, 0.25)}
 # Only the clocks part cards with one floor plan, and two such H200s were 0.18 apart. Between such cards,
 # this readout has this reach. A card that moves further is missed, which is the lesser error.
@@ -104,25 +104,32 @@ def _squared_distances(these: Floats, those: Floats) -> Floats:
     return distances
 
 
+def fixed_scale(like: Reading, cards: int) -> Scale:
+    """For the series of this reading.
+
+    It is not fitted, since floor plans come in families, and the spread between cards would hide siblings.
+    """
+    parts = split(np.empty(like.series.width, np.float32), like.probe)
+    pairs = zip(parts, REACH[like.probe], strict=True)
+    return Scale(tuple(len(part) * reach**2 / len(parts) / (1 - SAME) for part, reach in pairs), cards)
+
+
 def scale_of(traits: Sequence[Floats], like: Reading) -> Scale | None:
     """None unless the traits are of enough different cards to show that the probe can part this model.
 
-    It is fixed, since floor plans come in families, and the spread between cards would hide siblings.
     `like` is any reading of their series.
     """
     if len(traits) < FEWEST_CARDS:
         return None
     count = min(len(traits), SCALE_CARDS)
     sample = np.stack([traits[at * len(traits) // count] for at in range(count)])
-    parts = split(sample, like.probe)
-    pairs = zip(parts, REACH[like.probe], strict=True)
-    scale = Scale(tuple(part.shape[1] * reach**2 / len(parts) / (1 - SAME) for part, reach in pairs), count)
+    scale, plans = fixed_scale(like, count), split(sample, like.probe)[2]
     if (cards := len(set(first_alike(sample, scale)))) < FEWEST_CARDS:
         return None
     differences = scale.fused(sample, sample) < SAME
     scale = replace(scale, shared_plans=_older_plans(like.series, like.simulated))
-    for plan, different in zip(parts[2], differences, strict=True):
-        if (different & _are_plan(parts[2], plan) & ~scale.shares_a_plan(sample)).any():
+    for plan, different in zip(plans, differences, strict=True):
+        if (different & _are_plan(plans, plan) & ~scale.shares_a_plan(sample)).any():
             scale = replace(scale, shared_plans=(*scale.shared_plans, plan.astype("<f4").tobytes()))
     return replace(scale, cards=cards)
 

@@ -22,7 +22,8 @@ Outcome = Literal["same-card", "new-card", "cannot-tell"]
 OBSERVATIONS = dict.fromkeys(("reading", "known", "untold", "last-visit"), Label.REPORTED)
 _OTHER_PROBE = (
     "It may be one of the cards that were enrolled under another version of the probe, with which it cannot "
-    "be compared. Forget those, or add this one with `gpuwitness cards enroll RECORD`."
+    "be compared. Forget those, which `gpuwitness cards list` marks, or add this one with "
+    "`gpuwitness cards enroll RECORD`."
 )
 
 
@@ -109,14 +110,15 @@ def outcome_of(best: float, second: float) -> Outcome:
 
 
 def sight(readings: Mapping[int, Reading], known: Mapping[int, Known]) -> dict[int, Identity]:
-    """Each card is held against those enrolled, and against the new cards before it on its host."""
+    """Each card is held against those enrolled, and against the unmatched cards before it on its host."""
     identities: dict[int, Identity] = {}
     first_with_id: dict[str, int] = {}
     arrivals: list[tuple[Reading, Candidate]] = []
     for card, reading in sorted(readings.items()):
         beside = [candidate for other, candidate in arrivals if other.series == reading.series]
         identity = _match(reading, known[card], [*known[card].nearest, *beside])
-        if identity.outcome == "new-card":
+        if identity.outcome == "new-card" or identity.reason == _OTHER_PROBE:
+            first_with_id[reading.id] = card
             arrivals.append(
                 (reading, Candidate(id=reading.id, traits=reading.traits().astype("<f4").tobytes()))
             )

@@ -30,6 +30,7 @@ _TABLES = (
 
 class Enrolled(Named, frozen=True, kw_only=True):
     model: str
+    probe: int
     readings: int
     last_seen: str
     last_target: str | None
@@ -71,7 +72,7 @@ class Store:
 
     def cards(self, only: str | None = None) -> list[Enrolled]:
         rows = self._run(
-            "SELECT id, name, model, (SELECT count(*) FROM readings WHERE card = cards.id), "
+            "SELECT id, name, model, probe, (SELECT count(*) FROM readings WHERE card = cards.id), "
             "last_seen, last_target FROM cards WHERE id = coalesce(?, id) ORDER BY rowid",
             (only,),
         )
@@ -134,7 +135,9 @@ class Store:
         )
         if run("SELECT model, sms, probe FROM cards WHERE id = ?", (card,)).fetchone() != reading.series:
             raise WitnessError(
-                "bad-cards", f"Card {card} is of another model or probe version than its reading."
+                "bad-cards",
+                f"Card {card} is of another model or probe version than this reading; "
+                "forget that card first, or use another name.",
             )
         run(
             "UPDATE cards SET last_seen = ?, last_target = coalesce(?, last_target) "

@@ -12,7 +12,9 @@ from gpuwitness.identity.cards import CardsResult
 from gpuwitness.identity.evaluate import Evaluation
 from gpuwitness.identity.identify import IdentifyResult
 from gpuwitness.identity.leaks import LeaksResult, Mode
+from gpuwitness.identity.store import Enrolled
 from gpuwitness.report.terminal import details
+from gpuwitness.worker.die import PROBE
 
 
 def _table(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -34,10 +36,14 @@ def _(result: IdentifyResult) -> Iterator[RenderableType]:
     yield Text()
 
 
+def _model(card: Enrolled) -> str:
+    return card.model if card.probe == PROBE else f"{card.model} (probe {card.probe})"
+
+
 @details.register
 def _(result: CardsResult) -> Iterator[RenderableType]:
     if result.cards:
-        rows = ((c.id, c.name, c.model, c.readings, c.last_seen[:10], c.last_target) for c in result.cards)
+        rows = ((c.id, c.name, _model(c), c.readings, c.last_seen[:10], c.last_target) for c in result.cards)
         yield _table(("Id", "Name", "Model", "Readings", "Last seen", "At"), rows)
 
 
