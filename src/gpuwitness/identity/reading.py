@@ -113,7 +113,7 @@ def _counts(sms: int) -> list[int]:
     return [2 * BLOCKS, 2 * sms, 2 * sms, LATENCY_BINS * sms, KEPT_ADDRESSES * sms, sms]
 
 
-def body_bytes(sms: int, probe: int = PROBE) -> int:
+def body_bytes(sms: int, probe: int) -> int:
     return 2 * (sum(_counts(sms)) + (2 * MARKS * sms if probe > 1 else 0))
 
 

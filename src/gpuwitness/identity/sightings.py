@@ -117,13 +117,14 @@ def sight(readings: Mapping[int, Reading], known: Mapping[int, Known]) -> dict[i
     for card, reading in sorted(readings.items()):
         beside = [candidate for other, candidate in arrivals if other.series == reading.series]
         identity = _match(reading, known[card], [*known[card].nearest, *beside])
-        if identity.outcome == "new-card" or identity.reason == _OTHER_PROBE:
-            first_with_id[reading.id] = card
+        if identity.outcome == "new-card":
             arrivals.append(
                 (reading, Candidate(id=reading.id, traits=reading.traits().astype("<f4").tobytes()))
             )
         if identity.id and (first := first_with_id.setdefault(identity.id, card)) != card:
             identity = msgspec.structs.replace(identity, same_as=first)
+        if identity.outcome == "new-card" and known[card].other_probe:
+            identity = Identity(outcome="cannot-tell", reason=_OTHER_PROBE)
         identities[card] = identity
     return identities
 
@@ -141,9 +142,8 @@ def _match(reading: Reading, known: Known, candidates: list[Candidate]) -> Ident
         searched_all=known.searched_all,
         shared_floor_plan=bool(scale.shares_a_plan(traits).item()),
     )
-    unmatched = Identity(outcome="cannot-tell", reason=_OTHER_PROBE) if known.other_probe else new
     if not candidates:
-        return unmatched
+        return new
     scores = scale.scores(traits, np.stack([each.array() for each in candidates]))[:, 0]
     fused = scores.mean(0)
     best, *others = np.argsort(-fused)
@@ -154,7 +154,7 @@ def _match(reading: Reading, known: Known, candidates: list[Candidate]) -> Ident
         new, outcome=outcome, score=round(float(fused[best]), 3), readouts=readouts
     )
     if outcome == "new-card":
-        return unmatched if known.other_probe else scored
+        return scored
     if outcome == "same-card":
         seen = {field: getattr(nearest, field) for field in ("id", "name", "last_seen", "last_target")}
         return msgspec.structs.replace(scored, **seen)
