@@ -24,14 +24,14 @@ from unittest import mock
 import msgspec
 
 from gpuwitness import catalog
-from gpuwitness.audit.check import run_check
-from gpuwitness.challenges import size
 from gpuwitness.core.policy import Policy
+from gpuwitness.cuda import driver
+from gpuwitness.features.check.run import run_check
 from gpuwitness.hosts.bundle import Bundle
 from gpuwitness.hosts.session import connect
 from gpuwitness.worker import shapes
 from gpuwitness.worker.gemm import Gemm
-from gpuwitness.worker.nvidia import driver
+from gpuwitness.workloads import size
 
 Runs = Iterator[tuple[str, str, dict]]
 """Each run's name, the verdict that it is due, and its result."""

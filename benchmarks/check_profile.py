@@ -17,12 +17,12 @@ from unittest import mock
 
 from check import SUSTAIN_S, apart, products, sustained
 
-from gpuwitness.audit.check import run_check
-from gpuwitness.challenges.size import REAL
 from gpuwitness.core.policy import Policy
+from gpuwitness.features.check.run import run_check
 from gpuwitness.hosts.session import connect
 from gpuwitness.worker import shapes
 from gpuwitness.worker.tree import HASH_BYTES
+from gpuwitness.workloads.size import REAL
 
 
 def requests() -> None:

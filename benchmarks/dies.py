@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.features.identity import matching, population
+from gpuwitness.features.identity.reading import take_readings
 from gpuwitness.hosts.bundle import Bundle, worker_sources
 from gpuwitness.hosts.inventory import take_inventory
 from gpuwitness.hosts.session import Refused, connect
-from gpuwitness.identity import matching, population
-from gpuwitness.identity.reading import take_readings
 
 PADS_MIB = (0, 333, 1500)
 # The first is as published. The second shows what the allocation alone does, within one process. The rest
@@ -59,7 +59,7 @@ def ask(session, op, card, order):
 
 
 def visit(out, rehearse, run, pad_mib, passive):
-    bundle = Bundle(files={"card.py": worker_sources()["card.py"] + HOLD})
+    bundle = Bundle(files={"card.py": worker_sources()["worker/card.py"] + HOLD})
     with connect("sim:honest-8" if rehearse else "local", bundle=bundle) as session:
         inventory = take_inventory(session)
         for index, card in enumerate(inventory.cards):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuwitness.identity import leaks, matching, population
+from gpuwitness.features.identity import leaks, matching, population
 
 
 def add(folders, destination):

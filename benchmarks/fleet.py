@@ -22,10 +22,10 @@ from pathlib import Path
 import numpy as np
 
 import gpuwitness
-from gpuwitness.fleet.suspects import Comparison
-from gpuwitness.identity.population import modelled_reading
-from gpuwitness.identity.store import open_store
-from gpuwitness.identity.visit import look_up
+from gpuwitness.features.fleet.suspects import Comparison
+from gpuwitness.features.identity.population import modelled_reading
+from gpuwitness.features.identity.store import open_store
+from gpuwitness.features.identity.visit import look_up
 
 HONEST = ("honest", "far-away", "slow-start", "reserved-memory")
 CHEATS = {

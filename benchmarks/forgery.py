@@ -16,13 +16,13 @@ import numpy as np
 from dies import ask, label_of
 
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.cuda.sources import kernel_sources
+from gpuwitness.features.identity import matching, population
+from gpuwitness.features.identity.reading import Reading, now
 from gpuwitness.hosts.bundle import Bundle
 from gpuwitness.hosts.inventory import take_inventory
 from gpuwitness.hosts.session import connect
-from gpuwitness.identity import matching, population
-from gpuwitness.identity.reading import Reading, now
 from gpuwitness.worker.die import BLOCKS, PROBE
-from gpuwitness.worker.sources import kernel_sources
 
 STARTS = "  float x = threadIdx.x;\n", "    float y = threadIdx.x * 0.001f;\n"
 # Launch settings, and a line that is put before the arithmetic of `race` and of `settle`.

@@ -19,7 +19,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from gpuwitness.training.inspection.philox import THREADS, Launch, uniform
+from gpuwitness.features.inspection.philox import THREADS, Launch, uniform
 
 PART_S = 240
 RESNET = Path(__file__).parents[1] / "examples" / "training" / "resnet.py"

@@ -15,8 +15,8 @@ import gpuwitness
 from gpuwitness.core.policy import Policy
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.record import open_record
-from gpuwitness.identity.leaks import LEAKS, Run
-from gpuwitness.report.terminal import rendered
+from gpuwitness.features.identity.leaks import LEAKS, Run
+from gpuwitness.views.terminal import rendered
 
 
 def pooled(paths, simulated):

@@ -18,11 +18,11 @@ import msgspec
 import gpuwitness
 from gpuwitness import catalog
 from gpuwitness.arithmetic.profile_file import Call
+from gpuwitness.features.probe.kind import ProbeResult
+from gpuwitness.features.probe.recover import CALLS
+from gpuwitness.features.probe.run import run_probe
 from gpuwitness.hosts.session import connect
-from gpuwitness.recovery.kind import ProbeResult
-from gpuwitness.recovery.probe import run_probe
-from gpuwitness.recovery.recover import CALLS
-from gpuwitness.report.terminal import rendered
+from gpuwitness.views.terminal import rendered
 
 LIMIT_S = 90
 TOKENS = 8192

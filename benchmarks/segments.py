@@ -30,10 +30,10 @@ from msgspec.structs import replace
 
 import gpuwitness
 from gpuwitness.evidence.journal import Journal
-from gpuwitness.training import digests
-from gpuwitness.training.receipt import NAME_OF, RECEIPT, Saved, read_receipt
-from gpuwitness.training.segments.sampling import pick
-from gpuwitness.training.segments.store import Store, block_digest
+from gpuwitness.features.receipts.receipt import NAME_OF, RECEIPT, Saved, read_receipt
+from gpuwitness.features.receipts.segments.sampling import pick
+from gpuwitness.features.receipts.segments.store import Store, block_digest
+from gpuwitness.runtime import digests
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "examples" / "training" / "gpt.py"

@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 
 import gpuwitness
-from gpuwitness.worker.nvidia.libraries import PATH_VARIABLE
+from gpuwitness.cuda.libraries import PATH_VARIABLE
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "training"
 GPT = EXAMPLES / "gpt.py"

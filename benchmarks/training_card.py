@@ -4,8 +4,8 @@ python benchmarks/training_card.py FOLDER                  # on the card
 python benchmarks/training_card.py FOLDER --predict        # on a CPU: makes the predictions, in hours
 python benchmarks/training_card.py FOLDER --against PREDICTIONS
 
-The small runs come first: they are held to the predictions in tests/training/samples, and one that differs
-names the operator. `--only NAME` picks runs. `pytest tests/training -m gpu` tries each operator alone.
+The small runs come first: they are held to the predictions in tests/features/receipts/samples, and one
+that differs names the operator. `--only NAME` picks runs. `pytest tests/runtime -m gpu` tries each alone.
 """
 
 import argparse
@@ -26,9 +26,9 @@ import msgspec
 from training import EXAMPLES, GPT, SEEDS, losses_in, step_s, stock, stretches
 
 import gpuwitness
-from gpuwitness.training.machines.card import Card
+from gpuwitness.runtime.backends.cuda import Card
 
-SAMPLES = Path(__file__).parents[1] / "tests" / "training" / "samples"
+SAMPLES = Path(__file__).parents[1] / "tests" / "features" / "receipts" / "samples"
 RUNS = {
     "gpt": ("gpt.py", ""),
     "llama": ("llama.py", ""),

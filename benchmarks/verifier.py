@@ -5,11 +5,11 @@ import resource
 import time
 
 from gpuwitness import catalog
-from gpuwitness.audit import plan
-from gpuwitness.audit.rounds import Opening, fresh_nonce, picked
-from gpuwitness.audit.subjects import ROUNDS, Subject
-from gpuwitness.challenges.size import REAL
+from gpuwitness.features.check import plan
+from gpuwitness.features.check.rounds import Opening, fresh_nonce, picked
+from gpuwitness.features.check.subjects import ROUNDS, Subject
 from gpuwitness.hosts.inventory import Card
+from gpuwitness.workloads.size import REAL
 
 
 def main() -> None:

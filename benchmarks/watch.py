@@ -23,7 +23,7 @@ import watch_residency
 from watch_kernels import Row
 
 import gpuwitness
-from gpuwitness.worker.nvidia import driver, nvml
+from gpuwitness.cuda import driver, nvml
 
 PROCESSES = multiprocessing.get_context("spawn")
 PROBES = ("memory", "gemm", "vdf", "argon2")

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import gpuwitness
-from gpuwitness.audit.watch import alarm
-from gpuwitness.audit.watch.pace import PACING_ROUNDS, Pace, Timed
-from gpuwitness.challenges import lottery
+from gpuwitness.features.watch import alarm
+from gpuwitness.features.watch.pace import PACING_ROUNDS, Pace, Timed
+from gpuwitness.workloads import lottery
 
 WEEKS, ROUNDS = 1000, 10_000
 STEPS = np.array([[alarm.STEPS[late, control] for control in (False, True)] for late in (False, True)])

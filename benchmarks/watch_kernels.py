@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from ctypes import c_uint32
 
-from gpuwitness.challenges import sampling
-from gpuwitness.challenges.argon2 import Argon2
-from gpuwitness.challenges.vdf import Vdf
+from gpuwitness.cuda import driver
 from gpuwitness.worker import argon2, gemm, lottery, vdf
-from gpuwitness.worker.nvidia import driver
+from gpuwitness.workloads import sampling
+from gpuwitness.workloads.argon2.spec import Argon2
+from gpuwitness.workloads.vdf.spec import Vdf
 
 Row = tuple[str, str, float | str, float]
 """A plot's title, a series, and a point."""

@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from gpuwitness.audit.watch.results import WatchResult
-from gpuwitness.audit.watch.run import run_watch
-from gpuwitness.audit.watch.settings import read_settings
-from gpuwitness.challenges import size
 from gpuwitness.core.policy import Policy
+from gpuwitness.features.watch.results import WatchResult
+from gpuwitness.features.watch.run import run_watch
+from gpuwitness.features.watch.settings import read_settings
 from gpuwitness.hosts.bundle import Bundle
 from gpuwitness.hosts.session import connect
+from gpuwitness.workloads import size
 
 HERE = Path(__file__).parent
 HOT_ROUNDS = 10

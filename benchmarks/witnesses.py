@@ -20,25 +20,25 @@ from pathlib import Path
 import msgspec
 
 from gpuwitness.arithmetic import designs
-from gpuwitness.bench import exact, figures, freivalds, plan
-from gpuwitness.bench.gather import traces_by_card
-from gpuwitness.bench.observations import Opening, Output
-from gpuwitness.bench.run import rebuild_on_cpu, run_bench
 from gpuwitness.catalog import profile_for
-from gpuwitness.challenges.bench import Atomics, Attention
 from gpuwitness.core.policy import Policy
+from gpuwitness.cuda import driver
 from gpuwitness.evidence.record import open_record
+from gpuwitness.features.bench import exact, figures, freivalds, plan
+from gpuwitness.features.bench.gather import traces_by_card
+from gpuwitness.features.bench.observations import Opening, Output
+from gpuwitness.features.bench.run import rebuild_on_cpu, run_bench
+from gpuwitness.features.verify.benchmarks import load_source
+from gpuwitness.features.verify.compare import compare
 from gpuwitness.hosts.bundle import Bundle, worker_sources
 from gpuwitness.hosts.link import ThreadLink
 from gpuwitness.hosts.session import Session, connect
 from gpuwitness.hosts.sim import bench_faults
-from gpuwitness.verify.benchmarks import load_source
-from gpuwitness.verify.compare import compare
 from gpuwitness.worker import card
 from gpuwitness.worker.bench.card import CudaMachine
 from gpuwitness.worker.bench.feature import Bench
 from gpuwitness.worker.features import Features
-from gpuwitness.worker.nvidia import driver
+from gpuwitness.workloads.bench.spec import Atomics, Attention
 
 PROCESSES = multiprocessing.get_context("spawn")
 PART_S = 240
@@ -111,7 +111,7 @@ def bare(setting):
     """A benchmark whose worker also times each job in a plain loop, so that both have the same engine."""
     times = setting.out / "bare-times.txt"
     times.unlink(missing_ok=True)
-    source = worker_sources()["card.py"] + ALSO_BARE.format(path=str(times.absolute()))
+    source = worker_sources()["worker/card.py"] + ALSO_BARE.format(path=str(times.absolute()))
     with connect("local", bundle=Bundle(files={"card.py": source})) as session:
         result = run_bench(session, Policy(), size=setting.size, out=setting.out / "bare.gwr")
     with open_record(Path(result.record)) as record:

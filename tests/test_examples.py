@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import gpuwitness
-from gpuwitness.training.receipt import read_receipt
-from gpuwitness.training.segments.sampling import pick
+from gpuwitness.features.receipts.receipt import read_receipt
+from gpuwitness.features.receipts.segments.sampling import pick
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RECORDS = sorted((EXAMPLES / "records").glob("*.gwr"))

@@ -1,1 +1,1 @@
-gpuwitness_module(challenges _leaves module.cpp hash.cpp mix_block.cpp table.cpp)
+gpuwitness_module(workloads _leaves module.cpp hash.cpp mix_block.cpp table.cpp)

@@ -1,4 +1,4 @@
-gpuwitness_module(training _pinned module.cpp portable.cpp)
+gpuwitness_module(runtime _pinned module.cpp portable.cpp)
 # These let choices and square roots be vectorised; none changes a result.
 target_compile_options(_pinned PRIVATE -fno-math-errno -fno-trapping-math -fno-strict-aliasing -fwrapv)
 # The loops are plain, so -O3 would buy nothing with its doubled build time.
@@ -11,4 +11,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_source_files_properties(avx512.cpp PROPERTIES COMPILE_OPTIONS "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
 endif()
 
-gpuwitness_module(training _steps steps.cpp)
+gpuwitness_module(runtime _steps steps.cpp)

@@ -4,20 +4,20 @@ from os import PathLike
 
 from gpuwitness import catalog
 from gpuwitness.arithmetic.profile_file import load_profile
-from gpuwitness.audit.check import STEPS, run_check
-from gpuwitness.audit.results import CheckResult
-from gpuwitness.bench import run as benching
-from gpuwitness.bench.decide import CPU
-from gpuwitness.bench.results import BenchResult
 from gpuwitness.core import limits
 from gpuwitness.core.duration import parse_duration
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.policy import load_policy
 from gpuwitness.core.progress import Progress, silent
+from gpuwitness.features.bench import run as benching
+from gpuwitness.features.bench.decide import CPU
+from gpuwitness.features.bench.results import BenchResult
+from gpuwitness.features.check.results import CheckResult
+from gpuwitness.features.check.run import STEPS, run_check
+from gpuwitness.features.probe import run as probing
+from gpuwitness.features.probe.kind import ProbeResult
+from gpuwitness.features.verify.benchmarks import load_source
 from gpuwitness.hosts.session import connect
-from gpuwitness.recovery import probe as probing
-from gpuwitness.recovery.kind import ProbeResult
-from gpuwitness.verify.benchmarks import load_source
 
 
 def check(

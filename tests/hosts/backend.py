@@ -6,8 +6,8 @@ import sys
 import threading
 import time
 
-from gpuwitness.worker.refusal import Refusal
-from gpuwitness.worker.sources import kernel_sources
+from gpuwitness.core.refusal import Refusal
+from gpuwitness.cuda.sources import kernel_sources
 
 
 class Obedient:

@@ -15,10 +15,10 @@ from sshd import write_script
 
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.cuda.sources import kernel_sources
 from gpuwitness.hosts import scripts
 from gpuwitness.hosts.bundle import Bundle, worker_sources
 from gpuwitness.hosts.session import connect
-from gpuwitness.worker.sources import kernel_sources
 
 
 @pytest.mark.parametrize("target", ["local", "exec:env"])
@@ -35,10 +35,10 @@ def test_this_machine_uses_the_verifiers_python(target, tmp_path, monkeypatch):
 def test_the_whole_worker_runs_on_python_3_9_with_no_site_packages(tmp_path):
     python = write_script(tmp_path / "python", f'exec {pyenv_python("3.9")} -I -S "$@"')
     modules = [
-        "gpuwitness.worker." + name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        "gpuwitness." + name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
         for name in worker_sources()
         # The one module that imports torch is loaded only for calls that are about torch.
-        if name not in ("__init__.py", "probe_torch.py")
+        if name != "worker/probe_torch.py"
     ]
     bundle = Bundle(files=BUNDLE.files, kernels={"extra.cu": "// \u00e9"}, entry=BUNDLE.entry)
     with connect("exec:env LC_ALL=C", python=str(python), bundle=bundle) as session:

@@ -36,7 +36,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuwitness.worker.nvidia.libraries import PATH_VARIABLE
+from gpuwitness.cuda.libraries import PATH_VARIABLE
 
 from .compile import COMMON, HERE, LINK, cached, run
 

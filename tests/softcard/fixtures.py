@@ -2,8 +2,8 @@ import ctypes
 
 import pytest
 
-from gpuwitness.worker.nvidia import driver
-from gpuwitness.worker.refusal import Refusal
+from gpuwitness.core.refusal import Refusal
+from gpuwitness.cuda import driver
 
 from . import SoftCard
 

@@ -8,14 +8,16 @@ import pytest
 
 from gpuwitness import catalog
 from gpuwitness.arithmetic import designs
-from gpuwitness.challenges import gemm, memory, sampling
+from gpuwitness.core.refusal import Refusal
+from gpuwitness.cuda.driver import Kernel
 from gpuwitness.evidence import merkle
 from gpuwitness.worker import shapes
 from gpuwitness.worker.gemm import Gemm
 from gpuwitness.worker.memory import Memory
-from gpuwitness.worker.nvidia.driver import Kernel
-from gpuwitness.worker.refusal import Refusal
 from gpuwitness.worker.tree import Tree
+from gpuwitness.workloads import sampling
+from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads.memory import spec as memory
 
 NONCE, KEY = bytes(range(32)).hex(), bytes(range(32, 64)).hex()
 HOPPER = msgspec.structs.astuple(designs.design("hopper", "bf16"))

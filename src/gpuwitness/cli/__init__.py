@@ -8,27 +8,25 @@ from typing import Annotated
 
 import typer
 
-from gpuwitness.cli import (
-    bench,
-    cards,
-    check,
-    compare,
-    demo,
-    fleet,
-    identify,
-    inspect,
-    key,
-    leaks,
-    output,
-    predict,
-    probe,
-    record,
-    replay,
-    report,
-    seal,
-    verify,
-    watch,
-)
+from gpuwitness.cli.demo import command as demo
+from gpuwitness.features.bench import cli as bench
+from gpuwitness.features.check import cli as check
+from gpuwitness.features.fleet import cli as fleet
+from gpuwitness.features.identity import cli as identify
+from gpuwitness.features.identity import cli_cards as cards
+from gpuwitness.features.identity import cli_leaks as leaks
+from gpuwitness.features.inspection import cli as inspect
+from gpuwitness.features.probe import cli as probe
+from gpuwitness.features.receipts import cli as predict
+from gpuwitness.features.receipts import cli_record as record
+from gpuwitness.features.receipts import cli_replay as replay
+from gpuwitness.features.report import cli as report
+from gpuwitness.features.verify import cli as verify
+from gpuwitness.features.verify import cli_compare as compare
+from gpuwitness.features.verify import cli_key as key
+from gpuwitness.features.verify import cli_seal as seal
+from gpuwitness.features.watch import cli as watch
+from gpuwitness.views import output
 
 app = typer.Typer(
     help="Know what a GPU is and what it did, without trusting its owner and without owning one.",

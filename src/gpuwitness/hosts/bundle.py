@@ -6,8 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwitness import worker
-from gpuwitness.worker.sources import kernel_sources
+from gpuwitness.cuda.sources import kernel_sources
+
+_SENT = ("worker/**/[!.]*.py", "cuda/[!.]*.py", "core/refusal.py")
 
 
 class Bundle(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,7 +23,7 @@ class Bundle(msgspec.Struct, frozen=True, kw_only=True):
 
     def pack(self, simulate: str | None = None) -> bytes:
         contents = {
-            "files": {**worker_sources(), **self.files},
+            "files": worker_sources() | {f"worker/{name}": text for name, text in self.files.items()},
             "kernels": {**kernel_sources(), **self.kernels},
             "entry": self.entry,
             "simulate": simulate,
@@ -31,8 +32,10 @@ class Bundle(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def worker_sources() -> dict[str, str]:
-    folder = Path(worker.__file__).parent
+    """All the Python that a host is sent, by its path within the package."""
+    folder = Path(__file__).parents[1]
     return {
         path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8")
-        for path in sorted(folder.rglob("[!.]*.py"))
+        for pattern in _SENT
+        for path in sorted(folder.glob(pattern))
     }

@@ -22,7 +22,7 @@ _LOAD = (
     "token, size = sys.argv[1:]; os.isatty(0) and tty.setraw(0); "
     'os.write(1, ("<%s:python>" % token).encode()); '
     "bundle = json.loads(zlib.decompress(sys.stdin.buffer.read(int(size)))); "
-    'boot = {"__name__": "boot"}; exec(compile(bundle["files"]["boot.py"], "boot.py", "exec"), boot); '
+    'boot = {"__name__": "boot"}; exec(compile(bundle["files"]["worker/boot.py"], "boot.py", "exec"), boot); '
     'boot["main"](bundle, token)'
 )
 

@@ -14,6 +14,7 @@ import msgspec
 from gpuwitness.core import clock, limits
 from gpuwitness.core.clock import NS_PER_S, Clock, ModelledClock, RealClock
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.refusal import Refusal
 from gpuwitness.core.text import printable
 from gpuwitness.hosts import targets
 from gpuwitness.hosts.bundle import Bundle
@@ -23,7 +24,6 @@ from gpuwitness.hosts.ssh import start_ssh
 from gpuwitness.hosts.start import Launch, start_command
 from gpuwitness.worker import frames
 from gpuwitness.worker.loop import Host
-from gpuwitness.worker.refusal import Refusal
 
 T = TypeVar("T")
 Card = TypeVar("Card", bound=int | None)

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from ctypes import Structure, c_uint32, c_uint64
 from typing import Any
 
+from ..cuda.driver import Device, Module, Stream
+from ..cuda.sources import kernel_sources
 from . import puzzles, shapes
 from .lottery import Search
-from .nvidia.driver import Device, Module, Stream
-from .sources import kernel_sources
 from .tree import HASH_BYTES, Tree
 
 # 32 hashes an SM keep the bus busy through a read's latency.

@@ -10,7 +10,7 @@ import importlib.abc
 import importlib.machinery
 import os
 import sys
-import types
+from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NoReturn
 
 PACKAGE = "gpuwitness.worker"
@@ -19,17 +19,27 @@ PACKAGE = "gpuwitness.worker"
 class _FromMemory(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     """Comes before any gpuwitness that the host has installed, so that both ends always match."""
 
-    def __init__(self, files: dict[str, str]) -> None:
-        self._files = {f"<gpuwitness>/worker/{name}": text for name, text in files.items()}
+    def __init__(self, files: dict[str, str], alone: bool) -> None:
+        """Unless it is `alone`, what was not sent comes from the installed package."""
+        self._files = {f"<gpuwitness>/{name}": text for name, text in files.items()}
+        self._alone = alone
+        if alone:
+            for folder in {str(folder) for path in self._files for folder in PurePosixPath(path).parents}:
+                self._files.setdefault(f"{folder}/__init__.py", "")
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if not f"{name}.".startswith(f"{PACKAGE}."):
+        if name.partition(".")[0] != "gpuwitness":
             return None
-        self.get_filename(name)
+        try:
+            self.get_filename(name)
+        except ModuleNotFoundError:
+            if self._alone:
+                raise
+            return None
         return importlib.machinery.ModuleSpec(name, self, is_package=self.is_package(name))
 
     def get_filename(self, name: str | None = None) -> str:
-        stem = "<gpuwitness>/" + "/".join(str(name).split(".")[1:])
+        stem = "/".join(["<gpuwitness>", *str(name).split(".")[1:]])
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if path in self._files:
                 return path
@@ -54,14 +64,11 @@ def _take_streams() -> tuple[BinaryIO, BinaryIO]:
 
 def main(bundle: dict[str, Any], token: str) -> NoReturn:
     simulate = bundle["simulate"]
-    sys.meta_path.insert(0, _FromMemory(bundle["files"]))
-    if simulate is None:
-        parent = sys.modules["gpuwitness"] = types.ModuleType("gpuwitness")
-        parent.__path__ = []
+    sys.meta_path.insert(0, _FromMemory(bundle["files"], alone=simulate is None))
     reader, writer = _take_streams()
     try:
         loop = importlib.import_module(f"{PACKAGE}.loop")
-        vars(importlib.import_module(f"{PACKAGE}.sources"))["bundled"] = bundle["kernels"]
+        vars(importlib.import_module("gpuwitness.cuda.sources"))["bundled"] = bundle["kernels"]
         sim = None if simulate is None else importlib.import_module("gpuwitness.hosts.sim")
     except Exception as error:
         reason = repr(error).replace(">", "")[:200]

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.refusal import Refusal
+from ..cuda import driver, nvml
 from .bench.card import bench_on
 from .die import Die
 from .features import Features
@@ -14,9 +16,7 @@ from .gemm import Gemm
 from .leaks import Leaks
 from .links import Links
 from .memory import Memory
-from .nvidia import driver, nvml
 from .probe import Probe
-from .refusal import Refusal
 from .watch import Watch
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from ctypes import c_uint32, c_uint64
 from typing import Any
 
-from .nvidia.driver import Device
-from .refusal import Refusal
+from ..core.refusal import Refusal
+from ..cuda.driver import Device
 
 PROBE = 2
 BLOCKS = 4096

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .refusal import Refusal
+from ..core.refusal import Refusal
 
 
 class Features:

@@ -8,11 +8,11 @@ from array import array
 from ctypes import c_int32, c_uint32, c_uint64
 from typing import Any
 
+from ..core.refusal import Refusal
+from ..cuda.cublaslt import Algorithm, Product
+from ..cuda.driver import Buffer, Device
 from . import shapes
 from .lottery import Search
-from .nvidia.cublaslt import Algorithm, Product
-from .nvidia.driver import Buffer, Device
-from .refusal import Refusal
 from .tree import HASH_BYTES, Tree
 
 _PATCH_SIDE = shapes.PATCH_TILES * shapes.TILE

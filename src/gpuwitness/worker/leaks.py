@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .nvidia.driver import Device
-from .refusal import Refusal
+from ..core.refusal import Refusal
+from ..cuda.driver import Device
 
 BINS = 65536
 _TERMS = 4  # In each bin. With many, the effects of order average out.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .nvidia import driver
+from ..cuda import driver
 
 _COPIES = 8
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, BinaryIO, Protocol
 
+from ..core.refusal import Refusal
 from . import frames
-from .refusal import Refusal
 
 _IDLE_THREADS_S = 0.2  # Long enough for idle threads to end. A busy one is not waited for.
 _MESSAGE_CHARS = 2000  # A compiler's whole log must not make a refusal an oversized frame.

@@ -7,7 +7,7 @@ from array import array
 from ctypes import c_uint32, c_uint64
 from typing import Any
 
-from .nvidia.driver import Buffer, Device, Stream
+from ..cuda.driver import Buffer, Device, Stream
 
 
 class Search:

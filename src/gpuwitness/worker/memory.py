@@ -8,9 +8,9 @@ from array import array
 from ctypes import c_uint32, c_uint64
 from typing import Any
 
+from ..core.refusal import Refusal
+from ..cuda.driver import Buffer, Device
 from . import shapes
-from .nvidia.driver import Buffer, Device
-from .refusal import Refusal
 from .tree import HASH_BYTES, Tree, parent
 
 # A card that drives a display ends any kernel that runs for seconds.

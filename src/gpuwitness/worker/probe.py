@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .nvidia.cublaslt import Product
-from .nvidia.driver import Device
-from .refusal import Refusal
+from ..core.refusal import Refusal
+from ..cuda.cublaslt import Product
+from ..cuda.driver import Device
 
 CODE_BYTES = {"bf16": 2, "fp16": 2, "tf32": 4, "e4m3": 1, "e5m2": 1}
 

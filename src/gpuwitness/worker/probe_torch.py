@@ -7,8 +7,8 @@ from array import array
 import torch
 from torch.nn import functional
 
+from ..core.refusal import Refusal
 from .probe import Job, Operands, spread
-from .refusal import Refusal
 
 _IMAGE_SIDE = 16
 

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_uint32, c_uint64
 
-from .nvidia.driver import Buffer, Device, Stream
+from ..cuda.driver import Buffer, Device, Stream
 
 HASH_BYTES = 32
 FAN = 16

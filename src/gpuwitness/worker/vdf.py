@@ -7,9 +7,9 @@ import time
 from ctypes import c_uint32
 from typing import Any
 
+from ..cuda.driver import Device
 from . import puzzles, shapes
 from .argon2 import load_tuned
-from .nvidia.driver import Device
 from .tree import HASH_BYTES, Tree
 
 _MODULUS = (c_uint32 * 65).from_buffer_copy(

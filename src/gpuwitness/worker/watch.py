@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ..cuda.driver import Device
 from . import lottery
 from .argon2 import Argon2
 from .gemm import Gemm
 from .memory import Memory
-from .nvidia.driver import Device
 from .vdf import Vdf
 
 _PROBES = {"argon2": Argon2, "gemm": Gemm, "memory": Memory, "vdf": Vdf}

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuwitness.arithmetic import designs, matmul
-from gpuwitness.challenges import bench
+from gpuwitness.core.refusal import Refusal
 from gpuwitness.evidence import merkle
 from gpuwitness.hosts.sim.card import Answer, Card, Feature
 from gpuwitness.worker.bench import layout
 from gpuwitness.worker.bench.feature import Bench
 from gpuwitness.worker.bench.machine import Digests, Engine, Link, Machine, Matrix
-from gpuwitness.worker.refusal import Refusal
 from gpuwitness.worker.shapes import TILE, Inputs
+from gpuwitness.workloads.bench import spec as bench
 
 # The link's is an H200's as measured. The others are round guesses, which only pace the modelled clock.
 _LINK_GBS = 41

@@ -6,11 +6,11 @@ import msgspec
 import numpy as np
 
 from gpuwitness.arithmetic import matmul
-from gpuwitness.challenges import gemm
+from gpuwitness.core.refusal import Refusal
 from gpuwitness.hosts.sim.card import Answer
 from gpuwitness.hosts.sim.workloads import Gemm, Memory
 from gpuwitness.worker import frames, shapes
-from gpuwitness.worker.refusal import Refusal
+from gpuwitness.workloads.gemm import spec as gemm
 
 
 class SkipsWork(Gemm):

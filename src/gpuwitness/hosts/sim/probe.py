@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gpuwitness.arithmetic import designs, matmul_codes
+from gpuwitness.core.refusal import Refusal
 from gpuwitness.hosts.sim.card import Answer, Card
 from gpuwitness.worker import probe
-from gpuwitness.worker.refusal import Refusal
 
 
 class Probe:

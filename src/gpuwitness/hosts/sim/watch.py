@@ -6,11 +6,14 @@ import secrets
 import struct
 from typing import Any
 
-from gpuwitness.challenges import argon2, gemm, lottery, vdf
-from gpuwitness.challenges.size import SMALL
 from gpuwitness.hosts.sim import workloads
 from gpuwitness.hosts.sim.card import Answer, Card, Feature
 from gpuwitness.worker import puzzles
+from gpuwitness.workloads import lottery
+from gpuwitness.workloads.argon2 import spec as argon2
+from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads.size import SMALL
+from gpuwitness.workloads.vdf import spec as vdf
 
 # Modelled, not measured.
 _HASHES_A_S = 1.5e6

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from gpuwitness.arithmetic import designs
-from gpuwitness.challenges import _leaves, gemm, memory
-from gpuwitness.challenges.size import SMALL
+from gpuwitness.core.refusal import Refusal
 from gpuwitness.evidence import merkle
 from gpuwitness.hosts.sim.card import Answer, Card
-from gpuwitness.worker.refusal import Refusal
 from gpuwitness.worker.shapes import CHUNK_BYTES
+from gpuwitness.workloads import _leaves
+from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads.memory import spec as memory
+from gpuwitness.workloads.size import SMALL
 
 
 class Tree:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from ctypes import c_int32, c_uint32, c_void_p
 from typing import Any
 
-from ..nvidia import nvml
-from ..nvidia.cublaslt import Algorithm, Product
-from ..nvidia.driver import Buffer, Device
-from ..refusal import Refusal
+from ...core.refusal import Refusal
+from ...cuda import nvml
+from ...cuda.cublaslt import Algorithm, Product
+from ...cuda.driver import Buffer, Device
 from ..shapes import TILE, Inputs
 from ..tree import HASH_BYTES, Tree
 from . import layout

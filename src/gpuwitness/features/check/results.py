@@ -1,0 +1,37 @@
+"""What a check returns."""
+
+import msgspec
+
+from gpuwitness.core.verdict import Result, Verdict
+from gpuwitness.features.check.links import Links
+from gpuwitness.features.identity.sightings import Identity
+
+
+class Figures(msgspec.Struct, frozen=True, kw_only=True):
+    """A proven figure is a lower bound, and 0 where nothing was proven. None means that it does not apply."""
+
+    tflops: float | None
+    memory_gib: float
+    bandwidth_gbs: float | None
+    arithmetic: str | None
+    fp8_tflops: float | None = None
+    integer_tops: float | None = None
+
+
+class CardResult(msgspec.Struct, frozen=True, kw_only=True):
+    index: int
+    name: str
+    """As the host reports it."""
+    model: str | None
+    """The catalog's model that it was held to."""
+    verdict: Verdict
+    claimed: Figures
+    proven: Figures
+    identity: Identity | None = None
+    links: Links | None = None
+    """Both are None for a card that did not get through its rounds."""
+
+
+class CheckResult(Result, frozen=True, kw_only=True):
+    target: str
+    cards: tuple[CardResult, ...]

@@ -1,0 +1,107 @@
+"""Puts sampled rounds to all of a host's cards at once, and records what they answer."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from gpuwitness.core import limits
+from gpuwitness.evidence import merkle
+from gpuwitness.evidence.entries import Entry, Hash
+from gpuwitness.hosts.asking import Asker, CardIndex
+from gpuwitness.workloads import sampling
+from gpuwitness.workloads.gemm.spec import Gemm
+from gpuwitness.workloads.memory.spec import Memory
+
+Workload = Gemm | Memory
+
+
+class Commit(msgspec.Struct, frozen=True):
+    """Its blob is the commitment: the root of each of the workload's trees."""
+
+    card: CardIndex
+    round: str
+    workload: Workload
+
+
+class Timing(msgspec.Struct, frozen=True):
+    """One item for each parent, which is a commit. All were asked for at the same instant."""
+
+    elapsed_ns: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]
+    reported_s: tuple[float, ...]
+
+
+class Opening(msgspec.Struct, frozen=True):
+    """Its parent is the commit, and its blob the leaves with their paths."""
+
+    salt: Hash
+    draws: Annotated[int, msgspec.Meta(ge=1, le=limits.ROUND_DRAWS)]
+
+
+class _Committed(msgspec.Struct, frozen=True):
+    elapsed_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class Round(msgspec.Struct, frozen=True):
+    timing: Entry
+    commits: dict[int, Entry]
+    openings: dict[int, Entry]
+
+
+def fresh_nonce() -> str:
+    return secrets.token_hex(32)
+
+
+class Examiner(Asker):
+    def round_trip_ns(self, cards: list[int]) -> int:
+        """The middle of three."""
+        times = []
+        for _ in range(3):
+            exchange = self._exchange("card.ping", {card: {} for card in cards}, object, limits.ANSWER_S, 0)
+            arrivals = [reply.arrived_ns for reply in self._answers("card.ping", exchange).values()]
+            times.append(max(arrivals, default=exchange.started_ns) - exchange.started_ns)
+        return sorted(times)[1]
+
+    def round(self, name: str, workloads: Mapping[int, Workload], draws: int, timeout_s: float) -> Round:
+        """The clock stops at each commitment. The salts do not exist until it has stopped for all."""
+        feature = "memory" if any(isinstance(each, Memory) for each in workloads.values()) else "gemm"
+        orders = {card: _order(workload) for card, workload in workloads.items()}
+        most_bytes = merkle.HASH_BYTES * max((each.trees for each in workloads.values()), default=0)
+        exchange = self._exchange(f"{feature}.commit", orders, _Committed, timeout_s, most_bytes)
+        replies = self._answers(f"{feature}.commit", exchange)
+        commits = {
+            card: self.journal.observe("commit", Commit(card, name, workloads[card]), blobs=[reply.body])
+            for card, reply in replies.items()
+        }
+        times = Timing(
+            tuple(max(1, reply.arrived_ns - exchange.started_ns) for reply in replies.values()),
+            tuple(reply.value.elapsed_s for reply in replies.values()),
+        )
+        timing = self.journal.observe("timing", times, parents=commits.values())
+
+        salts = {card: fresh_nonce() for card in replies}
+        wanted = {
+            card: {"leaves": picked(workloads[card], reply.body, Opening(salts[card], draws))}
+            for card, reply in replies.items()
+        }
+        most_leaves = max((each.tree_leaves for each in workloads.values()), default=0)
+        most_bytes = sampling.most_opening_bytes(draws, most_leaves)
+        openings = {
+            card: self.journal.observe(
+                "opening", Opening(salts[card], draws), parents=[commits[card]], blobs=[reply.body]
+            )
+            for card, reply in self.ask(f"{feature}.open", wanted, object, timeout_s, most_bytes).items()
+        }
+        return Round(timing, commits, openings)
+
+
+def picked(workload: Workload, commitment: bytes, opening: Opening) -> list[int]:
+    total = workload.trees * workload.tree_leaves
+    return sampling.picks(commitment, bytes.fromhex(opening.salt), opening.draws, total)
+
+
+def _order(workload: Workload) -> dict[str, object]:
+    if isinstance(workload, Gemm):
+        return {"nonce": workload.nonce, "bands": workload.bands}
+    return {"nonce": workload.nonce, "waves": workload.waves}

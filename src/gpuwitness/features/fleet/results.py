@@ -1,0 +1,51 @@
+"""What a fleet run says of each host, and of them all."""
+
+from datetime import UTC, datetime
+
+import msgspec
+
+from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
+from gpuwitness.features.check.results import CardResult
+
+
+class Joint(msgspec.Struct, frozen=True):
+    """A check of several listings at once, because they may share a card."""
+
+    hosts: tuple[str, ...]
+    record: str | None
+    cards_listed: int
+    cards_proven: float
+    """Their proven 16-bit rates, each as a share of its model's, summed."""
+
+
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """One line of results.jsonl. A later line with the same `id` takes its place."""
+
+    id: str
+    name: str | None
+    target: str
+    expect: str | None
+    verdict: Verdict = Verdict.PASS
+    simulated: bool
+    findings: tuple[Finding, ...] = ()
+    cards: tuple[CardResult, ...] = ()
+    record: str | None = None
+    """Relative to the run's folder."""
+    joint: Joint | None = None
+    finished: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
+    stall_s: float = 0.0
+    """The longest that the verifier was held up while it talked to this host."""
+
+    def with_findings(self, *findings: Finding) -> "Outcome":
+        """In place of the old ones, with the verdicts that follow."""
+        cards = tuple(
+            msgspec.structs.replace(card, verdict=verdict_of(f for f in findings if f.card == card.index))
+            for card in self.cards
+        )
+        return msgspec.structs.replace(self, findings=findings, verdict=verdict_of(findings), cards=cards)
+
+
+class FleetResult(Result, frozen=True, kw_only=True):
+    folder: str
+    hosts: dict[Verdict, int]
+    """How many have each verdict."""

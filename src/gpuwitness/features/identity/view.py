@@ -1,0 +1,90 @@
+"""`identify`, `cards` and `leaks` in a terminal."""
+
+from collections.abc import Iterable, Iterator
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from gpuwitness.core.text import printable
+from gpuwitness.features.identity.cards import CardsResult
+from gpuwitness.features.identity.evaluate import Evaluation
+from gpuwitness.features.identity.identify import IdentifyResult
+from gpuwitness.features.identity.leaks import LeaksResult, Mode
+from gpuwitness.features.identity.store import Enrolled
+from gpuwitness.views.terminal import details
+from gpuwitness.worker.die import PROBE
+
+
+def _table(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for title in titles:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    return table
+
+
+@details.register
+def _(result: IdentifyResult) -> Iterator[RenderableType]:
+    for card in result.cards:
+        yield Text(f"\nCard {card.index}: {card.name}: {card.identity.summary}")
+        if readouts := card.identity.readouts:
+            each = ", ".join(f"{name.replace('_', ' ')} {score:.2f}" for name, score in readouts.items())
+            yield Text(f"  Against the nearest card: {card.identity.score:.2f} ({each})", "dim")
+    yield Text()
+
+
+def _model(card: Enrolled) -> str:
+    return card.model if card.probe == PROBE else f"{card.model} (probe {card.probe})"
+
+
+@details.register
+def _(result: CardsResult) -> Iterator[RenderableType]:
+    if result.cards:
+        rows = ((c.id, c.name, _model(c), c.readings, c.last_seen[:10], c.last_target) for c in result.cards)
+        yield _table(("Id", "Name", "Model", "Readings", "Last seen", "At"), rows)
+
+
+@details.register
+def _(result: Evaluation) -> Iterator[RenderableType]:
+    if not (result.accuracy_interval and result.new_card_interval):
+        return
+    between = "{:.1%} to {:.1%}".format
+    rows = [
+        ("Same card, and the right one", f"{result.accuracy:.1%}", between(*result.accuracy_interval)),
+        ("New card, when left out", f"{result.new_card_rate:.1%}", between(*result.new_card_interval)),
+        ("False matches", result.false_matches, f"under {result.false_match_bound:.1%} of cards"),
+        ("Permutation p", f"{result.permutation_p:.4f}", ""),
+        *((f"Bits: {model}", bits and round(bits), "") for model, bits in result.capacity_bits.items()),
+    ]
+    yield _table((f"{result.readings} readings of {result.cards} cards", "", "95% confidence"), rows)
+    yield _table(
+        ("Readout", "Nearest is right", "AUC", "Equal error rate"),
+        (
+            (
+                name.replace("_", " "),
+                f"{each.nearest_right:.1%}",
+                f"{each.auc:.4f}",
+                f"{each.equal_error_rate:.1%}",
+            )
+            for name, each in result.readouts.items()
+        ),
+    )
+
+
+@details.register
+def _(result: LeaksResult) -> Iterator[RenderableType]:
+    def said(mode: Mode) -> str:
+        if mode.nearest_right is not None:
+            return f"{mode.shown} ({mode.nearest_right:.0%} right)"
+        return f"{mode.shown} ({mode.varied:.1%} of outputs)" if mode.varied else mode.shown
+
+    yield _table(
+        ("Operator", "Stock", "Deterministic", "Its cost"),
+        (
+            (each.name, said(each.stock), said(each.deterministic), each.cost and f"{each.cost:.1f}x")
+            for each in result.operators
+        ),
+    )

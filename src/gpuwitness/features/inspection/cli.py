@@ -1,0 +1,21 @@
+"""gpuwitness inspect"""
+
+from typing import Annotated
+
+import typer
+
+import gpuwitness
+from gpuwitness.features.receipts.cli import Arguments, Script
+from gpuwitness.views import output
+
+
+def inspect(
+    script: Script,
+    arguments: Arguments = None,
+    steps: Annotated[int, typer.Option(help="Follow this many optimizer steps.", metavar="N")] = 2,
+    as_json: output.Json = False,
+) -> None:
+    """Show, with no GPU, where a script loses precision, what varies between runs, and what receipts lack."""
+    output.run(
+        lambda progress: gpuwitness.inspect(script, arguments or (), steps=steps, progress=progress), as_json
+    )

@@ -1,0 +1,98 @@
+"""The public function, and the findings that sum up its tables."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.progress import Progress, silent
+from gpuwitness.core.verdict import Finding, Verdict, verdict_of
+from gpuwitness.features.inspection.result import Inspection, Use, percent
+from gpuwitness.features.receipts.commands import Place, _require_torch
+from gpuwitness.features.receipts.cost import cost_of_products
+from gpuwitness.features.receipts.inputs import script_sha256
+
+
+def inspect(
+    script: Place, arguments: Sequence[str] = (), *, steps: int = 2, progress: Progress = silent
+) -> Inspection:
+    """Says what a script's first steps would do on a card.
+
+    It runs the script, with all that this process may do. Two steps show an optimizer both with and without
+    its state, and what the script does between steps.
+    """
+    if steps < 1:
+        raise WitnessError("bad-usage", f"--steps is 1 or more, not {steps}.")
+    path = Path(script).resolve()
+    script_sha256(path)
+    _require_torch()
+    task = f"Running the code of {path.name}; the numbers that it prints are placeholders"
+    progress(task, 0, steps)
+    from gpuwitness.features.inspection.trial import Trial
+
+    trial = Trial(path, steps, lambda step: progress(task, step, steps))
+    trial.run(arguments)
+    survey = trial.survey
+    if not survey.reached_device and not survey.unsupported:
+        raise trial.error or WitnessError("no-cuda", f"The script {path.name} put nothing on `cuda`.")
+    products = survey.precisions.rows(survey.precisions.products)
+    counts: collections.Counter[str] = collections.Counter()
+    for row in products:
+        counts[row.precision] += row.multiply_adds
+    result = Inspection(
+        verdict=Verdict.PASS,
+        script=path.name,
+        steps=trial.steps,
+        multiply_adds=counts.total(),
+        precisions={precision: count / counts.total() for precision, count in counts.most_common()},
+        products=products,
+        reduced_reductions=survey.precisions.rows(survey.precisions.reduced),
+        draws=survey.draws.rows(),
+        nondeterministic=tuple(Use(*key, calls) for key, calls in survey.nondeterministic.items()),
+        unsupported=tuple(Use(*key, calls) for key, calls in survey.unsupported.items()),
+    )
+    findings = (*_notes(result), *_obstacles(result, trial.error))
+    return msgspec.structs.replace(result, verdict=verdict_of(findings), findings=findings)
+
+
+def _notes(result: Inspection) -> Iterator[Finding]:
+    if share := sum(row.share for row in result.products if row.precision == "tf32" and not row.set_at):
+        yield Finding(
+            "tf32-by-default",
+            f"{percent(share)} of the multiply-adds may round float32 inputs to 11 bits (tf32), "
+            "though no line of the script asks for that.",
+        )
+    if share := sum(row.share for row in result.reduced_reductions):
+        yield Finding(
+            "reduced-reductions",
+            f"In {percent(share)} of the multiply-adds, cuBLAS may keep partial sums in 16 bits.",
+        )
+    if first := next((draw for draw in result.draws if len(draw.alike or ()) > 1), None):
+        yield Finding("draws-differ", f"One seed gives other numbers on other cards, first at {first.line}.")
+    if names := sorted({use.operator for use in result.nondeterministic}):
+        yield Finding(
+            "not-deterministic", f"Two stock runs on one card may differ, through {', '.join(names)}."
+        )
+    if result.steps and result.multiply_adds:
+        cost = cost_of_products(100 * result.multiply_adds / result.steps)
+        yield Finding(
+            "replay-cost",
+            f"A step has {result.multiply_adds / result.steps:.3g} multiply-adds. "
+            f"Take a replay of 100 steps on this CPU{cost}.",
+        )
+
+
+def _obstacles(result: Inspection, error: WitnessError | None) -> Iterator[Finding]:
+    if names := sorted({use.operator for use in result.unsupported}):
+        yield Finding("unsupported-operator", f"Receipts would stop at {', '.join(names)}.", Verdict.ERROR)
+    if error:
+        own = error.code == "script-error"
+        doubt = " The placeholders may be the cause." * own
+        message = f"{error.message}{doubt} Only what ran before that is listed."
+        yield Finding(error.code, message, Verdict.INCONCLUSIVE if own else Verdict.ERROR)
+    elif not result.steps:
+        yield Finding(
+            "no-steps", "No torch.optim optimizer took a step, and a receipt needs one.", Verdict.ERROR
+        )

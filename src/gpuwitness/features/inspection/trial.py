@@ -1,0 +1,107 @@
+"""Runs a script's first steps on the hollow device."""
+
+import importlib
+import importlib.util
+import runpy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.features.inspection.origins import Origins, wrapped
+from gpuwitness.features.inspection.shape_only import ShapeOnly, ShapeOnlyHost
+from gpuwitness.features.inspection.survey import Survey
+from gpuwitness.features.receipts.run import Stop, _as_main, _scripts_own
+from gpuwitness.runtime import torch_shim
+from gpuwitness.runtime.backends.pinned_calls import Here
+from gpuwitness.runtime.backends.plans import Unsupported
+from gpuwitness.runtime.device.disguise import disguised
+
+_PROFILE = "hopper"
+
+
+class Trial:
+    def __init__(self, script: Path, most_steps: int, on_step: Callable[[int], None]) -> None:
+        self._script, self._most_steps, self._on_step = script, most_steps, on_step
+        self.survey = Survey(Origins(script))
+        self.steps = 0
+        self.error: WitnessError | None = None
+
+    def run(self, arguments: Sequence[str]) -> None:
+        with self._device():
+            try:
+                with _as_main(self._script, arguments):
+                    runpy.run_path(str(self._script), run_name="__main__")
+            except Stop:
+                pass
+            except WitnessError as error:
+                self.error = error
+            except (Exception, SystemExit) as error:
+                if not isinstance(error, SystemExit) or error.code:
+                    self.error = _scripts_own(error, self._script, self.steps)
+
+    @contextmanager
+    def _device(self) -> Iterator[None]:
+        Here.machine = Here.device = ShapeOnly(_PROFILE)
+        Here.host = ShapeOnlyHost(_PROFILE)
+        with (
+            torch_shim.settings(),
+            disguised(_PROFILE),
+            self.survey.origins.watched(),
+            # Receipts refuse these two before the dispatcher sees them.
+            wrapped(torch_shim.adam_module, "adam", self._adam),
+            wrapped(torch.nn.functional, "scaled_dot_product_attention", self._attention),
+            _nothing_saved(),
+            register_optimizer_step_post_hook(self._step),
+            self.survey,
+        ):
+            yield
+
+    def _step(self, *_: Any) -> None:
+        if self.steps < self._most_steps:
+            self.steps += 1
+            self._on_step(self.steps)
+        if self.steps == self._most_steps:
+            raise Stop
+
+    def _adam(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(*args, **kwargs)
+        except Unsupported as error:
+            self.survey.lacks("torch.optim.Adam", error)
+
+    def _attention(
+        self,
+        stock: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        try:
+            return stock(query, key, value, attn_mask, *args, **kwargs)
+        except Unsupported as error:
+            self.survey.lacks("scaled_dot_product_attention", error)
+        # The same work in a form that receipts have, with the mask still in the backward pass.
+        flat = (x.flatten(0, -4) if x.dim() > 4 else x for x in (query, key, value))
+        out = stock(*flat, None, *args, **kwargs).reshape(*query.shape[:-1], -1)
+        return out if attn_mask is None else out + attn_mask.sum()
+
+
+@contextmanager
+def _nothing_saved() -> Iterator[None]:
+    """Placeholders must not overwrite a real checkpoint."""
+    savers = [(torch, "save")]
+    if importlib.util.find_spec("safetensors"):
+        savers.append((importlib.import_module("safetensors.torch"), "serialize_file"))
+    with ExitStack() as stack:
+        for owner, name in savers:
+            stack.enter_context(wrapped(owner, name, lambda *args, **kwargs: None))
+        yield

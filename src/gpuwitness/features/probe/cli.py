@@ -1,0 +1,20 @@
+"""gpuwitness probe"""
+
+import gpuwitness
+from gpuwitness.views import output
+
+
+def probe(
+    target: output.Target = "local",
+    out: output.Out = None,
+    python: output.Python = None,
+    simulate: output.Simulate = None,
+    as_json: output.Json = False,
+) -> None:
+    """Recover how a card adds, and write it as a profile."""
+    output.run(
+        lambda progress: gpuwitness.probe(
+            target, out=out, python=python, simulate=simulate, progress=progress
+        ),
+        as_json,
+    )

@@ -1,0 +1,140 @@
+"""replay --segments: picks segments, has them redone here or on a cluster, and says what that shows."""
+
+import secrets
+from contextlib import chdir
+from pathlib import Path
+
+import msgspec
+
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.progress import Progress
+from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
+from gpuwitness.features.receipts.cost import cost_of_steps
+from gpuwitness.features.receipts.inputs import sha256_of
+from gpuwitness.features.receipts.receipt import Receipt, stopped
+from gpuwitness.features.receipts.segments import sampling
+from gpuwitness.features.receipts.segments.orders import Order, Segment, states_of
+from gpuwitness.features.receipts.segments.resume_folder import ResumeFolder
+
+
+class Audit(Result, frozen=True, kw_only=True):
+    root: str
+    """Of the receipt."""
+    seed: str
+    total_segments: int
+    segments: tuple[Segment, ...]
+    """Those that were redone."""
+    caught_share: float | None
+    """A forgery of more than this share of the steps is caught 95% of the time. None unless all passed."""
+    first_difference: int | None
+    tensors: tuple[str, ...]
+
+
+class _Notes(msgspec.Struct):
+    seed: str
+    passed: list[Segment]
+
+
+def audit(
+    receipt: Receipt,
+    order: Order,
+    count: int | None,
+    seed: str | None,
+    jobs: int | None,
+    cluster: str | None,
+    progress: Progress,
+) -> Audit:
+    """`order` has no starts yet. With no `count`, every segment is redone."""
+    starts = [0, *(saved.step for saved in states_of(receipt))]
+    if len(starts) == 1:
+        raise WitnessError(
+            "no-states", "The receipt has no segments; replay it whole, or record it with --save-every."
+        )
+    if not Path(order.states).is_dir():
+        raise WitnessError("missing-state", f"There is no folder {order.states}; name it with --states.")
+    ends = dict(zip(starts, [*starts[1:], receipt.last_step], strict=True))
+    # The seed stands until the receipt passes. Otherwise an author who withheld a state, or made a forged
+    # segment `inconclusive`, would be dealt new picks at each try.
+    with ResumeFolder("segments", receipt.root, sha256_of(Path(order.script)), seed) as desk:
+        notes = desk.read(_Notes) or _Notes(secrets.token_hex(16) if seed is None else seed, [])
+        desk.write(notes)
+        picked = sampling.pick(receipt.root, notes.seed, starts, count or len(starts))
+        earlier = {segment.first_step - 1: segment for segment in notes.passed}
+        segments = [earlier[start] for start in picked if start in earlier]
+        left = tuple(sorted({*picked} - {segment.first_step - 1 for segment in segments}))
+        steps = sum(ends[start] - start for start in left)
+        task = f"Redoing {steps} steps, in {len(left)} of {len(starts)} segments"
+        task += "" if order.gpu or jobs or cluster else cost_of_steps(receipt, steps)
+        task += f"; {len(segments)} passed before an interruption" * bool(segments)
+
+        def done(segment: Segment) -> None:
+            segments.append(segment)
+            desk.write(_Notes(notes.seed, [each for each in segments if each.verdict is Verdict.PASS]))
+            if jobs or cluster:
+                progress(task, len(segments), len(picked))
+
+        progress(task, len(segments), len(picked))
+        order = msgspec.structs.replace(order, starts=left)
+        if left and (jobs or cluster):
+            from gpuwitness.features.receipts.segments.cluster import spread
+
+            spread(order, jobs and min(jobs, len(left)), cluster, done, progress)
+        elif left:
+            from gpuwitness.features.receipts.segments.redo import Pass
+
+            with chdir("."):  # The script may leave it.
+                Pass(order, done, lambda step: progress(task, step, ends[left[-1]])).run()
+        segments.sort(key=lambda each: each.first_step)
+        result = _conclude(receipt, ends, picked, notes.seed, seed is not None, segments)
+        desk.keep = result.verdict is not Verdict.PASS and seed is None
+        desk.write(_Notes(notes.seed, []))
+    return result
+
+
+def _conclude(
+    receipt: Receipt, ends: dict[int, int], picked: list[int], seed: str, chosen: bool, found: list[Segment]
+) -> Audit:
+    findings = [
+        msgspec.structs.replace(each, message=f"Steps {part.first_step} to {part.last_step}: {each.message}")
+        for part in found
+        for each in part.findings
+        if each.verdict is not Verdict.PASS
+    ]
+    findings += dict.fromkeys(
+        each for part in found for each in part.findings if each.verdict is Verdict.PASS
+    )
+    starts = list(ends)
+    passed = [segment for segment in found if segment.verdict is Verdict.PASS]
+    if verdict_of(findings) is Verdict.PASS and (receipt.end is None or len(passed) < len(picked)):
+        why = "The receipt's run broke off" if receipt.end is None else "Not every segment was redone"
+        findings.append(Finding("broke-off", f"{why}.", Verdict.INCONCLUSIVE))
+    share = None
+    if verdict_of(findings) is Verdict.PASS:
+        lengths = [end - start for start, end in ends.items()]
+        share = sampling.unseen_steps(lengths, len(picked)) / receipt.last_step
+        steps = sum(segment.last_step - segment.first_step + 1 for segment in passed)
+        message = f"{len(picked)} of {len(starts)} segments agree to the byte: "
+        message += f"{steps} of {receipt.last_step} steps."
+        if len(picked) < len(starts):
+            message += (
+                f" A forgery of more than {share:.1%} of the steps would be caught at least "
+                f"{sampling.CONFIDENCE:.0%} of the time. One forged segment, which is enough to change the "
+                f"final weights, would be caught {len(picked) / len(starts):.1%} of the time."
+            )
+            message += " That holds only if the run's author could not guess your seed." * chosen
+        findings.append(Finding("sampled", message))
+        if receipt.end and not receipt.end.whole:
+            findings.append(stopped(receipt.last_step))
+    first = next((segment for segment in found if segment.first_difference is not None), None)
+    return Audit(
+        verdict=verdict_of(findings),
+        simulated=receipt.simulated,
+        findings=tuple(findings),
+        root=receipt.root,
+        seed=seed,
+        total_segments=len(starts),
+        segments=tuple(found),
+        caught_share=share,
+        first_difference=first.first_difference if first else None,
+        tensors=first.tensors if first else (),
+    )

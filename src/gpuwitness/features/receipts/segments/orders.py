@@ -1,0 +1,33 @@
+"""What an auditor asks of whoever redoes segments, and what comes back."""
+
+import msgspec
+
+from gpuwitness.core.verdict import Finding, Verdict
+from gpuwitness.features.receipts.receipt import Receipt, Saved
+
+
+class Order(msgspec.Struct, frozen=True):
+    """Paths are absolute. `folder` is the script's working folder."""
+
+    receipt: str
+    root: str
+    script: str
+    states: str
+    folder: str
+    starts: tuple[int, ...]
+    """In rising order, the steps after which the segments begin."""
+    gpu: bool
+
+
+class Segment(msgspec.Struct, frozen=True):
+    first_step: int
+    last_step: int
+    verdict: Verdict
+    findings: tuple[Finding, ...] = ()
+    first_difference: int | None = None
+    tensors: tuple[str, ...] = ()
+
+
+def states_of(receipt: Receipt) -> list[Saved]:
+    """Those at which a segment begins. The last segment runs on to the final weights."""
+    return [saved for saved in receipt.each(Saved) if saved.step < receipt.last_step]

@@ -1,0 +1,90 @@
+"""Redoes some segments of a receipt, in one pass over its script."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gpuwitness.arithmetic.designs import MEASURED
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.verdict import Finding, Verdict, verdict_of
+from gpuwitness.features.receipts.inputs import sha256_of
+from gpuwitness.features.receipts.judge import Judge
+from gpuwitness.features.receipts.receipt import End, Event, Saved, arithmetic_for, read_receipt
+from gpuwitness.features.receipts.run import Run, Stop
+from gpuwitness.features.receipts.segments.orders import Order, Segment, states_of
+from gpuwitness.features.receipts.segments.stepper import Stepper
+from gpuwitness.features.receipts.segments.store import Halt, Store, unsuited
+from gpuwitness.runtime.backends.choice import replaying_machine
+
+
+class Pass:
+    """`done` is told of each segment. The first that does not pass ends the run."""
+
+    def __init__(self, order: Order, done: Callable[[Segment], None], on_step: Callable[[int], None]) -> None:
+        self._order, self._done, self._on_step = order, done, on_step
+        self._receipt = read_receipt(order.receipt)
+        if self._receipt.root != order.root:
+            raise WitnessError("other-receipt", f"{order.receipt} is not the receipt that was to be audited.")
+        self._judge, self._left = Judge(self._receipt), list(order.starts)
+        known = states_of(self._receipt)
+        steps = [0, *(saved.step for saved in known), self._receipt.last_step]
+        self._ends = dict(zip(steps, steps[1:], strict=False))  # noqa: RUF007
+        self._stepper = Stepper(Store(Path(order.states)), self._reached, known=known, starts=order.starts)
+
+    def run(self) -> None:
+        theirs, script = self._receipt.setup, Path(self._order.script)
+        machine = replaying_machine(theirs.profile, self._order.gpu)
+        machine.arithmetic = arithmetic_for(theirs.arithmetic)
+        ours = {
+            "arithmetic": machine.arithmetic,
+            "profile": machine.profile,
+            "script_sha256": sha256_of(script),
+        }
+        whole = self._receipt.end is not None and self._receipt.end.whole
+        run = Run(
+            machine, self._see, self._on_step, None if whole else self._receipt.last_step, self._stepper
+        )
+        try:
+            with suppress(Stop):
+                self._see(msgspec.structs.replace(theirs, **ours))
+                run.script(script, theirs.arguments)
+        except Halt as halt:
+            self._halt(halt)
+        except WitnessError as error:
+            if error.code != "script-error" or not self._stepper.skipping:
+                raise
+            self._halt(unsuited(f"while steps were skipped, t{error.message[1:-1]}"))
+
+    def _reached(self, saved: Saved) -> None:
+        if self._left and saved.step == self._ends[self._left[0]]:
+            self._done(Segment(self._left.pop(0) + 1, saved.step, Verdict.PASS, (*self._judge.file_notes(),)))
+            if not self._left:
+                raise Stop
+
+    def _see(self, event: Event) -> None:
+        if not self._left:
+            raise Stop
+        if isinstance(event, End) and self._stepper.skipping:
+            raise unsuited(f"the script ends at step {event.steps} when steps are skipped")
+        finding = self._judge.see(event)
+        if finding and finding.verdict is Verdict.ERROR:
+            raise WitnessError(finding.code, finding.message)
+        if finding or isinstance(event, End):
+            found = self._judge.result()
+            self._finish(
+                (*self._judge.findings, *self._judge.file_notes()), found.first_difference, found.tensors
+            )
+            raise Stop
+
+    def _halt(self, halt: Halt) -> None:
+        # As in a whole replay: against a profile known only from published work, the error may be ours.
+        excused = halt.code == "state-differs" and self._receipt.setup.profile not in MEASURED
+        finding = Finding(halt.code, halt.message, Verdict.INCONCLUSIVE if excused else halt.outcome)
+        self._finish((finding,), halt.step, halt.tensors)
+
+    def _finish(self, findings: tuple[Finding, ...], step: int | None, tensors: tuple[str, ...]) -> None:
+        if self._left:
+            start, self._left = self._left[0], []
+            self._done(Segment(start + 1, self._ends[start], verdict_of(findings), findings, step, tensors))

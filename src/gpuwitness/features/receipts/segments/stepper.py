@@ -1,0 +1,145 @@
+"""Takes a run from state to state: it skips a segment, or computes it and then checks or saves its end."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.verdict import Verdict
+from gpuwitness.features.receipts.judge import listed
+from gpuwitness.features.receipts.receipt import Saved
+from gpuwitness.features.receipts.segments.io_tape import IoTape
+from gpuwitness.features.receipts.segments.store import (
+    Block,
+    Bytes,
+    Halt,
+    Manifest,
+    Store,
+    is_tape_of,
+    unsuited,
+)
+from gpuwitness.runtime.backends.pinned_calls import Here
+from gpuwitness.runtime.device.dispatch import Dispatcher
+from gpuwitness.runtime.state import State
+
+
+class Stepper:
+    """Of the segments that begin at step 0 and at each `known` state, it computes those in `starts`.
+
+    `reached` is told of each known state that the run has come to, and of each that it saves when one is
+    `due`. The segment after the last known state has no tape, so a run must not be let skip into it.
+    A state that cannot be written ends the run, unless there is an `unsaved` to tell.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        reached: Callable[[Saved], None],
+        *,
+        known: Sequence[Saved] = (),
+        starts: Collection[int] = (0,),
+        due: Callable[[int], bool] = lambda step: False,
+        unsaved: Callable[[WitnessError], None] | None = None,
+    ) -> None:
+        self._unsaved = unsaved
+        self._store, self._reached, self._starts, self._due = store, reached, starts, due
+        self._ahead = iter(known)
+        self.start = 0
+        """The step after which the current segment began."""
+        self.skipping = 0 not in starts
+
+    def attach(self, dispatcher: Dispatcher, state: State) -> None:
+        self._dispatcher, self._state = dispatcher, state
+        dispatcher.around = self._tape = IoTape(Here.device)
+        self._begin(0)
+
+    def _begin(self, step: int) -> None:
+        self.start, self._end = step, next(self._ahead, None)
+        self.skipping = self._end is not None and step not in self._starts
+        self._manifest = self._end and self._store.manifest(self._end)
+        self._tape.begin(self._store.tape(self._manifest) if self._manifest and self.skipping else None)
+
+    def step(self, number: int, optimizer: Any) -> None:
+        self._tape.step = number
+        self._tape.note([x for group in optimizer.param_groups for x in group.values() if type(x) is float])
+        try:
+            with self._dispatcher.aside():
+                if self._end and self._manifest and number == self._end.step:
+                    self._arrive(self._end, self._manifest)
+                elif self._end is None and self._due(number):
+                    self._save(number)
+        except WitnessError as error:
+            self._dispatcher.refusal = error  # The script may catch it.
+            raise
+
+    def _arrive(self, end: Saved, manifest: Manifest) -> None:
+        if not self.skipping:
+            self._check(manifest)
+        if self._tape.sent() != manifest.sent:
+            steps = f"steps {self.start + 1} to {end.step}"
+            raise unsuited(
+                f"in {steps} the script gives the device other data, settings or seeds than it did"
+            )
+        # A computed segment has reached its end once that is checked; a skipped one, once that is in place.
+        if computed := not self.skipping:
+            self._reached(end)
+        self._begin(end.step)
+        if not self.skipping:
+            addresses, _ = self._blocks_like(manifest)
+            for address, block, place in zip(addresses, manifest.blocks, manifest.places, strict=True):
+                data = self._store.block(block, place)
+                Here.device.write(address, data.ctypes.data, block.size)
+        if not computed:
+            self._reached(end)
+
+    def _blocks_like(self, manifest: Manifest) -> tuple[list[int], list[Block]]:
+        addresses, blocks = self._tape.blocks(self._state.tensors())
+        ours, theirs = ([(b.name, b.trained, b.size) for b in each] for each in (blocks, manifest.blocks))
+        if ours != theirs:
+            raise unsuited(f"at step {manifest.step} the script holds other tensors than were saved")
+        return addresses, blocks
+
+    def _check(self, manifest: Manifest) -> None:
+        _, blocks = self._blocks_like(manifest)
+        wrong = [ours for ours, theirs in zip(blocks, manifest.blocks, strict=True) if ours != theirs]
+        if trained := [block.name for block in wrong if block.trained]:
+            message = (
+                f"The state saved at step {manifest.step} differs from the replay's, in {listed(trained)}."
+            )
+            raise Halt("state-differs", message, Verdict.FAIL, manifest.step, trained)
+        # What follows need not be a lie: a script may put the time in a tensor, or log by the clock.
+        if wrong:
+            makers = listed([block.name for block in wrong])
+            raise unsuited(f"at step {manifest.step} the weights agree, but not what came from {makers}")
+        if not is_tape_of(manifest, self._tape.tape):
+            steps = f"steps {self.start + 1} to {manifest.step}"
+            raise unsuited(f"in {steps} the weights agree, but not what the script read from the device")
+
+    def _save(self, step: int) -> None:
+        addresses, blocks = self._tape.blocks(self._state.tensors())
+
+        def fetch(number: int) -> Bytes:
+            data = np.empty(blocks[number].size, np.uint8)
+            Here.device.read(data.ctypes.data, addresses[number], data.size)
+            return data
+
+        sent, tape = self._tape.sent(), self._tape.tape
+        self._begin(step)
+        try:
+            self._reached(self._store.save(step, sent, tape, blocks, fetch))
+        except WitnessError as error:
+            if error.code != "unwritable" or self._unsaved is None:
+                raise
+            self._dispatcher.around = None  # Or the reads would pile up.
+            self._unsaved(error)
+
+
+def saving(folder: Path, every: int, keep: Callable[[Saved], None]) -> Stepper:
+    try:
+        folder.mkdir()
+    except OSError as error:
+        message = f"Cannot make the folder {folder} ({error.strerror}); name another place with --out."
+        raise WitnessError("unwritable", message) from None
+    return Stepper(Store(folder), keep, due=lambda step: step % every == 0)

@@ -1,0 +1,40 @@
+"""Receipts, and how two compare, in a terminal."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from gpuwitness.core.text import printable
+from gpuwitness.features.receipts.judge import Comparison, listed
+from gpuwitness.features.receipts.receipt import ReceiptResult, shown
+from gpuwitness.features.receipts.segments.audit import Audit
+from gpuwitness.views.terminal import details
+
+
+@details.register
+def _(result: ReceiptResult) -> Iterator[RenderableType]:
+    script, profile = shown(result.script, result.arguments), printable(result.profile)
+    yield Text(f"{result.steps} steps of {script}, {result.origin} in {profile} arithmetic.")
+    if result.stock_share is not None:
+        yield Text(
+            f"Stock kernels did {result.stock_share:.1%} of the multiply-adds, and pinned ones the rest."
+        )
+    yield Text(f"Root: {result.root}")
+    if result.against:
+        yield Text(f"Held to: {result.against}")
+
+
+@details.register
+def _(result: Comparison) -> Iterator[RenderableType]:
+    if result.agreed_steps and result.first_difference is None:
+        yield Text(f"The runs agree to the byte, up to step {result.agreed_steps}.")
+    yield Text(f"Held to: {result.root}")
+
+
+@details.register
+def _(result: Audit) -> Iterator[RenderableType]:
+    steps = listed([f"{each.first_step} to {each.last_step}" for each in result.segments])
+    yield Text(f"Redid steps {steps}.")
+    yield Text(f"Seed: {printable(result.seed)}")
+    yield Text(f"Held to: {result.root}")

@@ -1,0 +1,1 @@
+"""A verified record as a page, a statement or a proof."""

@@ -1,0 +1,128 @@
+"""Verifies a record, and writes it as a page, an in-toto statement or the proof of one claim."""
+
+import hashlib
+import itertools
+import os
+import pkgutil
+import shlex
+import zipfile
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+import msgspec
+
+from gpuwitness.core import limits
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.files import write_whole
+from gpuwitness.core.policy import Policy, load_policy
+from gpuwitness.core.progress import Progress, silent
+from gpuwitness.core.text import printable
+from gpuwitness.core.verdict import Finding, Result, worst_first
+from gpuwitness.evidence import export, keys
+from gpuwitness.evidence.record import Record, open_record
+from gpuwitness.features.report.claims import opened_claims
+from gpuwitness.features.verify.steps import verify
+from gpuwitness.views.page_parts import Section, template
+
+# What a kind of result adds to the view that every record has: a function of the result and the record.
+_SECTIONS = {
+    "BenchResult": "bench.page:sections",
+    "CheckResult": "check.page:sections",
+    "IdentifyResult": "identity.page:identify_sections",
+    "LeaksResult": "identity.page:leaks_sections",
+    "OwnResult": "bench.page:own_sections",
+    "ProbeResult": "identity.page:probe_sections",
+    "ReceiptResult": "receipts.page:sections",
+    "WatchResult": "watch.page:sections",
+}
+
+
+def report(
+    path: str | PathLike[str],
+    *,
+    out: str | PathLike[str] | None = None,
+    in_toto: bool = False,
+    claim: str | None = None,
+    key: keys.KeySource | Iterable[keys.KeySource] | None = None,
+    policy: str | PathLike[str] | None = None,
+    allow_simulated: bool = False,
+    progress: Progress = silent,
+) -> Result:
+    """Returns what `verify` does. Nothing is written of a record that is altered or has the wrong signer."""
+    if in_toto and claim is not None:
+        raise WitnessError("bad-usage", "--in-toto and --claim each write one file; give one at a time.")
+    thresholds = load_policy(policy)
+    suffix = ".intoto.jsonl" if in_toto else ".html" if claim is None else ".tlog-proof"
+    target = _target(Path(out or os.path.splitext(path)[0] + suffix))  # noqa: PTH122 (never raises)
+    result = verify(path, key=key, policy=thresholds, allow_simulated=allow_simulated, progress=progress)
+    if result.signer is None or (key is not None and not result.signer.trusted):
+        return _noted(result, Finding("not-written", f"{target} was not written."))
+    with open_record(path, progress) as record, record.path.open("rb") as file:
+        if not result.signer.trusted:
+            record.limit_reading()
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        if claim is not None:
+            data = export.inclusion_proof(record, claim)
+        elif in_toto:
+            predicate = _predicate(record, result, thresholds)
+            data = export.attestation(printable(record.path.name), sha256, predicate, keys.signing_key())
+        else:
+            data = _page(record, result, thresholds, sha256).encode()
+    write_whole(target, [data])
+    return _noted(result, Finding("written", f"Wrote {target}."))
+
+
+def _target(path: Path) -> Path:
+    """Elsewhere --out names a record, so this slip is an easy one."""
+    if path.suffix.lower() == ".gwr" or (path.is_file() and zipfile.is_zipfile(path)):
+        raise WitnessError("bad-usage", f"{path} names a record; give --out a name such as page.html.")
+    if path.name == keys.key_path().name or path.suffix == ".sqlite":
+        raise WitnessError(
+            "bad-usage", f"{path} names a key or your cards; give --out a name such as page.html."
+        )
+    return path
+
+
+def _noted(result: Result, note: Finding) -> Result:
+    return msgspec.structs.replace(result, findings=(*result.findings, note))
+
+
+def _predicate(record: Record, result: Result, policy: Policy) -> dict[str, object]:
+    told = ("verdict", "simulated", "findings", "claims", "signer")
+    return {name: getattr(result, name) for name in told} | {
+        "kind": record.kind,
+        "started": record.opening.started,
+        "policy": policy,
+        "checkpoint": export.checkpoint_of(record).decode(),
+    }
+
+
+def _page(record: Record, result: Result, policy: Policy, sha256: str) -> str:
+    claims = opened_claims(record, result)
+    findings = worst_first(result.findings)
+    sections = iter(_sections(result, record))
+    name = printable(record.path.name)
+    command = ["gpuwitness", "verify", f"./{name}", "--key", record.signer]
+    return template("record.html").render(
+        record=record,
+        result=result,
+        name=name,
+        sha256=sha256,
+        command=shlex.join(command + ["--allow-simulated"] * record.simulated),
+        policy={
+            setting: value
+            for setting, value in msgspec.structs.asdict(policy).items()
+            if value != getattr(Policy(), setting)
+        },
+        findings=findings[: limits.PAGE_ROWS],
+        sections=list(itertools.islice(sections, limits.PAGE_SECTIONS)),
+        more_sections=next(sections, None) is not None,
+        claims=claims,
+        opens=lambda cell: next((each for each in claims if cell.claim.is_stated_by(each.claim)), None),
+    )
+
+
+def _sections(result: Result, record: Record) -> Iterable[Section]:
+    home = _SECTIONS.get(type(result).__name__)
+    return pkgutil.resolve_name(f"gpuwitness.features.{home}")(result, record) if home else ()

@@ -1,0 +1,283 @@
+"""Runs a watch: prepares the cards, sets their pace, and goes on through dropped links until its bound."""
+
+import math
+import os
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+
+import msgspec
+
+from gpuwitness.core import clock, limits
+from gpuwitness.core.clock import NS_PER_S
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.policy import Policy
+from gpuwitness.evidence.journal import Journal
+from gpuwitness.features.check import plan
+from gpuwitness.features.check.leaves import Checked
+from gpuwitness.features.check.rounds import Examiner, fresh_nonce
+from gpuwitness.features.check.subjects import Request
+from gpuwitness.features.watch import sizing as probes
+from gpuwitness.features.watch.answers import Attempt, Gap, Phase, Round, Workload
+from gpuwitness.features.watch.ask import Task, ask_round
+from gpuwitness.features.watch.decide import WATCH, Tally, Track
+from gpuwitness.features.watch.results import WatchResult
+from gpuwitness.features.watch.settings import Settings
+from gpuwitness.hosts.inventory import State, take_inventory
+from gpuwitness.hosts.session import Session
+from gpuwitness.workloads import lottery
+from gpuwitness.workloads.memory.spec import Memory, table_key
+from gpuwitness.workloads.size import size_for
+
+Watcher = Callable[[WatchResult], None]
+_RETRY_S = (1, 2, 5, 10, 30, 60)
+_PATIENCE = 10  # Tries in a row with no round watched, before a watch with no span, or no pace, gives up.
+_ROUND_TRIPS = 40  # So that twice the link's delay fits in a quarter of a 20% slowdown.
+# A search looks at its winners about every 0.1 s, and two looks must fit in a quarter of the slowdown.
+_LOOKS_S = 0.2
+_BINDING_S = 0.05
+_SEARCH_ROOM = 8  # A lottery has this many times the leaves that it should need.
+
+
+def run_watch(
+    connect: Callable[[], Session],
+    settings: Settings,
+    policy: Policy,
+    out: str | os.PathLike[str] | None,
+    on_round: Watcher,
+) -> WatchResult:
+    """Only the first connection must succeed."""
+    with connect() as session, Journal(out, WATCH, simulated=session.simulated) as journal:
+        watch = _Watch(connect, session, journal, settings, policy, on_round)
+        try:
+            watch.run()
+        finally:
+            watch.session.close()
+    return watch.result()
+
+
+def _free_bytes(examiner: Examiner, cards: Iterable[int]) -> dict[int, int]:
+    states = examiner.ask("card.state", {card: {} for card in cards}, State)
+    return {card: state.value.free_bytes for card, state in states.items()}
+
+
+def require_fair_length(difficulty: int, usual_s: float, least_s: float) -> None:
+    if not least_s / 2 <= usual_s <= 2 * limits.WATCH_ROUND_S:
+        remedy = "raise" if usual_s < least_s else "lower"
+        raise WitnessError(
+            "bad-usage", f"At --difficulty {difficulty} a round would take {usual_s:,.2f} s; {remedy} it."
+        )
+
+
+class _Watch:
+    def __init__(
+        self,
+        connect: Callable[[], Session],
+        session: Session,
+        journal: Journal,
+        settings: Settings,
+        policy: Policy,
+        on_round: Watcher,
+    ) -> None:
+        self._connect, self.session, self._journal = connect, session, journal
+        self._settings, self._policy, self._on_round = settings, policy, on_round
+        request, inventory = Request(target=session.target), take_inventory(session)
+        for name, value in (("request", request), ("settings", settings), ("inventory", inventory)):
+            journal.observe(name, value)
+        self._tally = Tally(request, settings, inventory, session.simulated)
+        self._size, self._clock = size_for(session.simulated), session.clock
+        self._winners = settings.winners if settings.lottery else 0
+        self._least_lottery_s = 4 * _LOOKS_S / settings.slowdown if settings.lottery else 0
+        self._began_ns, self._asleep_ns = self._clock.now_ns(), clock.asleep_ns()
+        self._duration_s = settings.round_s
+        self._workloads: dict[int, Workload] = {}
+        self._ready: list[int] = []
+        self._number = self._watched = 0
+
+    def result(self) -> WatchResult:
+        return msgspec.structs.replace(self._tally.result(self._policy), record=str(self._journal.path))
+
+    def run(self) -> None:
+        tries, lost_ns = 0, 0
+        self._prepare()
+        while not self._over(tries):
+            if self._ready:
+                lost_ns = self._step()
+                tries = 0 if self._ready and self._watched else tries
+                continue
+            held = self._link_holds()
+            self._clock.sleep(_RETRY_S[min(tries, len(_RETRY_S) - 1)])
+            tries += 1
+            self._reconnect()
+            now_ns = self._now_ns()
+            self._asleep_ns = clock.asleep_ns()  # Any sleep lies within this gap.
+            self._gap(Gap("unready" if held else "link", lost_ns, now_ns - lost_ns))
+            lost_ns = now_ns
+
+    def _over(self, tries: int) -> bool:
+        settings = self._settings
+        return (
+            all(track.wrong for track in self._tally.tracks)
+            or self._watched >= (settings.rounds or math.inf)
+            or self._now_ns() >= (settings.span_s or math.inf) * NS_PER_S
+            or (tries >= _PATIENCE and not (settings.span_s and self._watched))
+        )
+
+    def _step(self) -> int:
+        """One round, and the pause before it. Returns its start, since a lost round is part of its gap."""
+        tracks = [self._tally.tracks[card] for card in self._ready]
+        pacing = any(track.pace is None for track in tracks)
+        if not pacing:
+            left_s = (self._settings.span_s or math.inf) - self._now_ns() / NS_PER_S
+            self._clock.sleep(
+                max(0.0, min(secrets.SystemRandom().uniform(0, self._settings.pause_s), left_s))
+            )
+            self._note_sleep()
+        started_ns = self._now_ns()
+        tasks = {track.card.index: self._task(track, pacing) for track in tracks}
+        answers = self._round("pacing" if pacing else "watching", tasks)
+        if any(attempt.refusal == "asleep" for attempt, _ in answers):
+            self._ready = self._ready if self._link_holds() else []
+            return self._now_ns()
+        self._watched += not pacing
+        # A card that refuses is prepared anew in a fresh worker, since a CUDA fault outlives all else.
+        if any(attempt.refusal or not attempt.control_ns for attempt, _ in answers):
+            self._ready = []
+        self._ready = [card for card in self._ready if not self._tally.tracks[card].wrong]
+        return started_ns
+
+    def _task(self, track: Track, pacing: bool) -> Task:
+        settings, card = self._settings, track.card
+        workload = msgspec.structs.replace(self._workloads[card.index], nonce=fresh_nonce())
+        if pacing or track.pace is None:
+            return Task(workload)
+        work = workload.work(self._size)
+        if not settings.lottery:
+            return Task(workload, None, track.pace.sampled(work, settings.slowdown).allowed_s)
+        fitting = round(math.log2(workload.tree_leaves / self._winners))
+        difficulty = settings.difficulty or min(max(1, fitting), limits.LOTTERY_DIFFICULTY)
+        deadline = track.pace.lottery(work / workload.tree_leaves * 2**difficulty, self._winners, settings)
+        if settings.difficulty and not self.session.simulated:
+            require_fair_length(difficulty, deadline.usual_s, self._least_lottery_s)
+        terms = lottery.Terms(difficulty, self._winners, None)
+        if settings.lottery == "fixed-time":
+            terms = lottery.Terms(difficulty, 2 * self._winners, deadline.allowed_s)
+        room = _SEARCH_ROOM * self._winners << difficulty
+        return Task(probes.stretched(workload, card, self._size, room), terms, deadline.allowed_s)
+
+    def _round(self, phase: Phase, tasks: Mapping[int, Task]) -> list[tuple[Attempt, bytes]]:
+        started_ns = self._now_ns()
+        answers = ask_round(self.session, self._number, tasks, self._duration_s)
+        ended_ns = self._now_ns()
+        self._number += 1
+        if slept := self._note_sleep():
+            answers = [
+                (
+                    msgspec.structs.replace(each, refusal="asleep", elapsed_ns=1) if each.refusal else each,
+                    blob,
+                )
+                for each, blob in answers
+            ]
+        round = Round(phase, started_ns, tuple(attempt for attempt, _ in answers))
+        entry = self._journal.observe("round", round, blobs=[blob for _, blob in answers])
+        self._tally.add_round(round, self._journal.reduce("answers/1", [entry]).read(list[Checked | None]))
+        # Openings and controls are not timed, so a host could hold one back and lend the card meanwhile.
+        waits_ns = (int(task.wait_s * NS_PER_S) for task in tasks.values())
+        due_ns = started_ns + max(*waits_ns, *(each.elapsed_ns for each in round.attempts))
+        due_ns += (limits.WATCH_OPENING_S + len(tasks)) * NS_PER_S
+        answered = all(each.control_ns and not each.refusal for each in round.attempts)
+        if phase == "watching" and answered and not slept and ended_ns > due_ns:
+            self._gap(Gap("stalled", due_ns, ended_ns - due_ns))
+        else:
+            self._publish()
+        return answers
+
+    def _prepare(self) -> None:
+        """Sizes are chosen once, so that a card cannot ease its rounds by dropping the link."""
+        examiner, settings, tracks = Examiner(self.session, self._journal), self._settings, self._tally.tracks
+        free = _free_bytes(examiner, (each.card.index for each in tracks if not each.wrong))
+        if not self._workloads and settings.probe != "memory":
+            least_s = _ROUND_TRIPS * examiner.round_trip_ns([*free]) / NS_PER_S
+            self._duration_s = min(
+                max(settings.round_s, self._least_lottery_s, least_s), limits.WATCH_ROUND_S
+            )
+        keys = {}
+        if settings.probe == "memory":
+            keys = self._bind(examiner, free)
+            # Asked again, since cuBLASLt's code stays on the card, in room that the table cannot have.
+            free = _free_bytes(examiner, examiner.ask("watch.release", {card: {} for card in keys}, object))
+        for card in free:
+            key = keys.get(card, b"")
+            workload = self._workloads.get(card) or self._sized(tracks[card], free[card], key)
+            rekeyed = (
+                msgspec.structs.replace(workload, key=key.hex()) if isinstance(workload, Memory) else workload
+            )
+            self._workloads[card] = rekeyed
+        self._ready = self._set_up(examiner, {card: self._workloads[card] for card in free})
+
+    def _sized(self, track: Track, free_bytes: int, key: bytes) -> Workload:
+        card, size, duration_s = track.card, self._size, self._duration_s
+        match self._settings.probe:
+            case "gemm":
+                return plan.gemm(card, "gemm", size, free_bytes, duration_s)
+            case "memory":
+                return plan.memory(card, key, size, free_bytes, duration_s, self._settings.memory_bytes)
+            case "argon2":
+                return probes.argon2_round(card, size, duration_s)
+            case "vdf":
+                return probes.vdf_round(card, size, duration_s)
+
+    def _bind(self, examiner: Examiner, free: Mapping[int, int]) -> dict[int, bytes]:
+        """Each table's key, from the root of a short gemm round."""
+        tracks, most_bytes = self._tally.tracks, self._settings.memory_bytes or math.inf
+        products = {
+            card: plan.gemm(tracks[card].card, "gemm", self._size, int(min(room, most_bytes)), _BINDING_S)
+            for card, room in free.items()
+        }
+        tasks = {card: Task(products[card]) for card in self._set_up(examiner, products)}
+        return {
+            attempt.card: table_key(bytes.fromhex(fresh_nonce()), blob[: attempt.reply_bytes])
+            for attempt, blob in (self._round("binding", tasks) if tasks else ())
+            if not attempt.refusal and not tracks[attempt.card].wrong
+        }
+
+    def _set_up(self, examiner: Examiner, workloads: Mapping[int, Workload]) -> list[int]:
+        tracks = self._tally.tracks
+        orders = {
+            card: probes.set_up(each, tracks[card].card, self._size) for card, each in workloads.items()
+        }
+        return [*examiner.ask("watch.prepare", orders, object, limits.PREPARE_S)]
+
+    def _link_holds(self) -> bool:
+        return bool(
+            Examiner(self.session, self._journal).ask("card.ping", {0: {}}, object, limits.SSH_CONNECT_S)
+        )
+
+    def _reconnect(self) -> None:
+        self.session.close()
+        try:
+            self.session = self._connect()
+            self.session.clock = self._clock  # A modelled clock must not start again.
+            inventory = take_inventory(self.session)
+        except WitnessError:
+            return
+        self._journal.observe("inventory", inventory)
+        self._prepare()
+
+    def _note_sleep(self) -> bool:
+        before_ns, self._asleep_ns = self._asleep_ns, clock.asleep_ns()
+        slept_ns = self._asleep_ns - before_ns
+        if slept_ns > clock.LEAST_SLEEP_NS:
+            self._gap(Gap("asleep", max(0, self._now_ns() - slept_ns), slept_ns))
+        return slept_ns > clock.LEAST_SLEEP_NS
+
+    def _gap(self, gap: Gap) -> None:
+        self._journal.observe("gap", gap)
+        self._tally.add_gap(gap)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._journal.checkpoint()
+        self._on_round(self.result())
+
+    def _now_ns(self) -> int:
+        return self._clock.now_ns() - self._began_ns

@@ -1,0 +1,133 @@
+"""A watch in a terminal, in Prometheus's text, and as a command that runs on an alarm."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from gpuwitness.core import limits
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.text import printable
+from gpuwitness.core.verdict import Verdict
+from gpuwitness.features.watch.alarm import THRESHOLD
+from gpuwitness.features.watch.results import WatchResult
+from gpuwitness.views import prometheus
+from gpuwitness.views.terminal import badge, details
+
+_CARD_METRICS = {
+    "rounds_total": ("rounds", "Rounds watched."),
+    "on_time_rounds_total": ("on_time", "Rounds that were proven by their deadline."),
+    "alarms_total": ("alarms", "Alarms raised."),
+    "score": ("score", f"The evidence toward an alarm, which is raised at {THRESHOLD}."),
+    "round_seconds": ("last_round_s", "The last round, on the verifier's clock."),
+    "deadline_seconds": ("deadline_s", "The last round's deadline."),
+}
+
+
+def table(result: WatchResult) -> Table:
+    caption = Text(f"{result.probe} for {result.elapsed_s:,.0f} s" + " (simulated)" * result.simulated)
+    titles = ("Card", "Verdict", result.unit, "On time", "Last, s", "Limit, s", "Score", "Alarms")
+    shown = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, caption=caption)
+    for card in result.cards:
+        rate, last, limit = (
+            f"{each:,.4g}" if each else "-" for each in (card.rate, card.last_round_s, card.deadline_s)
+        )
+        cells = rate, f"{card.on_time}/{card.rounds}", last, limit, f"{card.score:.1f}", str(card.alarms)
+        shown.add_row(Text(str(card.index)), badge(card.verdict), *map(Text, cells))
+    return shown
+
+
+@details.register
+def _(result: WatchResult) -> Iterator[RenderableType]:
+    yield table(result)
+
+
+def metrics(result: WatchResult) -> Iterator[prometheus.Metric]:
+    host = {"target": result.target, "probe": result.probe, "simulated": str(result.simulated).lower()}
+    cards = [(host | {"card": str(card.index), "name": card.name}, card) for card in result.cards]
+    for name, (field, help) in _CARD_METRICS.items():
+        samples = [(labels, value) for labels, card in cards if (value := getattr(card, field)) is not None]
+        yield prometheus.Metric(
+            f"gpuwitness_watch_{name}", help, samples, "counter" if name.endswith("_total") else "gauge"
+        )
+    codes = [(labels, card.verdict.exit_code) for labels, card in cards]
+    yield prometheus.Metric("gpuwitness_watch_verdict", "The exit code of the card's verdict so far.", codes)
+    yield prometheus.Metric(
+        "gpuwitness_watch_gap_seconds_total", "Time unwatched.", [(host, result.gap_s)], "counter"
+    )
+
+
+def _split(command: str) -> list[str]:
+    with contextlib.suppress(ValueError):
+        if (words := shlex.split(command)) and shutil.which(words[0]):
+            return words
+    message = (
+        f"--on-alarm takes a program and its arguments, with no shell; '{printable(command)}' cannot be run."
+    )
+    raise WitnessError("bad-usage", message)
+
+
+def _run_alarm(words: list[str], facts: dict[str, str]) -> None:
+    """Its output goes to stderr, since stdout is the result's. The watch outlives its failure."""
+    try:
+        subprocess.run(
+            words,
+            env=os.environ | facts,
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            timeout=limits.ALARM_COMMAND_S,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        print(f"The alarm's command failed: {printable(str(error))}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def live(metrics_file: Path | None, on_alarm: str | None) -> Iterator[Callable[[WatchResult], None]]:
+    """A table on a terminal; elsewhere a line when a card's verdict changes."""
+    words = None if on_alarm is None else _split(on_alarm)
+    if metrics_file:
+        prometheus.write(metrics_file, ())
+    console = Console(stderr=True)
+    seen: dict[int, tuple[Verdict, int]] = {}
+    with (
+        ThreadPoolExecutor(1) as commands,
+        Live(Text("Reaching the host"), console=console, transient=True, redirect_stdout=False) as view,
+    ):
+
+        def update(result: WatchResult) -> None:
+            if console.is_terminal:
+                view.update(table(result))
+            for card in result.cards:
+                before, seen[card.index] = seen.get(card.index), (card.verdict, card.alarms)
+                if before == seen[card.index]:
+                    continue
+                if card.rounds and not console.is_terminal:
+                    print(f"Card {card.index} after round {card.rounds}: {card.verdict}", file=sys.stderr)
+                if words and card.verdict in (Verdict.FAIL, Verdict.DEGRADED):
+                    facts = {
+                        "CARD": str(card.index),
+                        "VERDICT": card.verdict.value,
+                        "RECORD": result.record or "",
+                    }
+                    commands.submit(
+                        _run_alarm, words, {f"GPUWITNESS_{key}": text for key, text in facts.items()}
+                    )
+            try:
+                if metrics_file:
+                    prometheus.write(metrics_file, metrics(result))
+            except WitnessError as error:  # A week's watch is worth more than one scrape.
+                print(error, file=sys.stderr)
+
+        yield update

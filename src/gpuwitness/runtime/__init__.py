@@ -1,0 +1,1 @@
+"""Runs a PyTorch script on a device of its choosing. It knows nothing of records."""

@@ -1,0 +1,229 @@
+"""Makes the virtual device answer to `cuda`, and say the same of itself on every machine."""
+
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest import mock
+
+import mpmath
+import torch
+from torch import Tensor
+
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.runtime import torch_shim
+from gpuwitness.runtime.operators.pinned.optimizers import adam
+from gpuwitness.runtime.torch_shim import DEVICE, NAME
+
+_CUDA = torch.device("cuda", 0)
+_CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
+# A schedule's cosine reaches the weights, and C libraries round these differently.
+_LIBM = ("sin", "cos", "tan", "tanh", "exp", "expm1", "log", "log1p", "log10", "erf", "pow")
+
+
+def _several_gpus(what: str) -> NoReturn:
+    raise WitnessError("several-gpus", f"Receipts cover one GPU, but the script uses {what}; run it on one.")
+
+
+def _virtual(device: Any) -> Any:
+    if type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda")):
+        index = device if type(device) is int else torch.device(device).index
+        return _several_gpus(f"cuda:{index}") if index else DEVICE
+    return device
+
+
+def _to(call: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return call(x, *map(_virtual, args[:1]), *args[1:], **kwargs)
+
+
+def _asked_by_torch(depth: int) -> bool:
+    """torch's own Python must have the truth, to find the right autocast, generator and kernels."""
+    return bool(sys._getframe(depth + 1).f_globals.get("__name__", "").partition(".")[0] == "torch")
+
+
+def _seen(answer: Any) -> Callable[..., Any]:
+    def get(call: Any, x: Tensor) -> Any:
+        return call(x) if _asked_by_torch(2) or x.device != DEVICE else answer
+
+    return get
+
+
+def _copied(call: Any, x: Tensor, memo: dict[int, Any]) -> Any:
+    if x.device != DEVICE:
+        return call(x, memo)
+    return memo.setdefault(id(x), x.detach().clone().requires_grad_(x.requires_grad))
+
+
+_SPECIAL: dict[Any, Callable[..., Any]] = {
+    Tensor.to: _to,
+    Tensor.cuda: lambda _, x, device=0, *args, **kwargs: x.to(_virtual(device or 0)),
+    Tensor.pin_memory: lambda _, x, *args: x,
+    Tensor.device.__get__: _seen(_CUDA),
+    Tensor.is_cuda.__get__: _seen(True),  # type: ignore[attr-defined]
+    Tensor.__deepcopy__: _copied,
+    Tensor.__repr__: lambda call, x, **kwargs: call(x if x.is_meta else x.cpu(), **kwargs),
+    Tensor.tolist: lambda call, x: call(x.cpu()),
+}
+
+
+class _Names(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and call is not torch.device:
+            if "device" in kwargs:
+                kwargs["device"] = _virtual(kwargs["device"])
+            kwargs.pop("pin_memory", None)
+        special = _SPECIAL.get(call)
+        return special(call, *args, **kwargs or {}) if special else call(*args, **kwargs or {})
+
+
+class _Inert:
+    """A stream or an event. There is one queue, so there is nothing to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def elapsed_time(self, other: object) -> float:
+        return math.nan
+
+    record = synchronize = wait = wait_stream = wait_event = __enter__ = __exit__ = lambda *args: None
+
+
+def _constant(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def _rounded_well(stock: Any, name: str, *numbers: Any) -> float:
+    rough: float = stock(*numbers)  # It raises what a script expects, and knows the special values.
+    ordinary = all(math.isfinite(x) and x for x in (rough, *numbers))
+    if not ordinary or sys._getframe(1).f_globals.get("__name__", "").startswith("mpmath"):
+        return rough
+    with mpmath.workprec(100):
+        return float(getattr(mpmath, "power" if name == "pow" else name)(*map(float, numbers)))
+
+
+def _cuda_functions(profile: str) -> dict[str, Any]:
+    major, minor = _CAPABILITIES[profile]
+    card = SimpleNamespace(name=f"gpuwitness {profile}", major=major, minor=minor, total_memory=80 << 30)
+    card.multi_processor_count = 132
+    answers = {
+        **dict.fromkeys(("is_available", "is_bf16_supported", "is_initialized"), True),
+        **dict.fromkeys(("synchronize", "empty_cache", "reset_peak_memory_stats", "init")),
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "current_device"), 0),
+        **dict.fromkeys(("current_stream", "default_stream", "stream"), _Inert()),
+        "is_current_stream_capturing": False,
+        "max_memory_reserved": 0,
+        "memory_stats": {},
+        "mem_get_info": (card.total_memory, card.total_memory),
+        "device_count": 1,
+        "get_device_name": card.name,
+        "get_device_capability": (major, minor),
+        "get_device_properties": card,
+    }
+    module = torch_shim.module
+    return {name: _constant(answer) for name, answer in answers.items()} | {
+        **dict.fromkeys(("manual_seed", "manual_seed_all"), module.manual_seed_all),
+        **dict.fromkeys(("Event", "Stream"), _Inert),
+        **{name: getattr(module, name) for name in ("get_rng_state", "set_rng_state", "device")},
+        "get_rng_state_all": lambda: [module.get_rng_state()],
+        "set_rng_state_all": lambda states: module.set_rng_state(states[0]),
+        "set_device": _virtual,
+    }
+
+
+def _accelerator_functions(cuda: dict[str, Any]) -> dict[str, Any]:
+    """`torch.accelerator`, which Accelerate asks before `torch.cuda`."""
+    stock = torch.accelerator.current_accelerator
+
+    def current_accelerator(*args: Any, **kwargs: Any) -> Any:
+        return stock(*args, **kwargs) if _asked_by_torch(1) else torch.device("cuda")
+
+    names = [name for name in cuda if "memory" in name] + ["synchronize", "empty_cache"]
+    return {name: cuda[name] for name in names} | {"current_accelerator": current_accelerator}
+
+
+def _renamed(device_type: str) -> str:
+    return NAME if device_type == "cuda" else device_type
+
+
+def _unfused(init: Any, *args: Any, fused: Any = None, capturable: Any = None, **kwargs: Any) -> None:
+    """An optimizer's forms differ only in rounding. In the plain one, counts and skips stay on the host."""
+    init(*args, **kwargs)
+
+
+def _backward(engine: Any, *args: Any, **kwargs: Any) -> Any:
+    with _Names():  # type: ignore[no-untyped-call,unused-ignore]  # Tensor.backward has taken the mode off.
+        return torch_shim.run_backward(engine, *args, **kwargs)
+
+
+class _GeneratorType(type):
+    """Gives a script that asks for a generator on `cuda` one that our random operators can draw keys from."""
+
+    stock = torch.Generator
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        return cls.stock()
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.stock)
+
+
+def _restore(storage: Any, location: str) -> Any:
+    if not location.startswith(("cuda", NAME)):
+        return None
+    return torch.empty(0, dtype=torch.uint8).set_(storage).to(DEVICE).untyped_storage()
+
+
+# Each takes what it stands in for, then that function's arguments.
+_WRAPPERS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (
+        torch.autocast,
+        "__init__",
+        lambda f, self, device_type, *a, **k: f(self, _renamed(device_type), *a, **k),
+    ),
+    (torch, "is_autocast_enabled", lambda f, device_type="cuda": f(_renamed(device_type))),
+    (torch, "get_autocast_dtype", lambda f, device_type: f(_renamed(device_type))),
+    (torch_shim.DeviceContext, "__init__", lambda f, self, device: f(self, _virtual(device))),
+    (torch.utils.data.DataLoader, "__init__", lambda f, *a, **k: f(*a, **k | {"pin_memory": False})),
+    (torch.optim.Adam, "__init__", _unfused),
+    (torch.optim.SGD, "__init__", _unfused),
+    (torch, "compile", lambda f, model=None, **k: (lambda model: model) if model is None else model),
+    (torch.distributed, "init_process_group", lambda *a, **k: _several_gpus("torch.distributed")),
+    (torch.nn.DataParallel, "__init__", lambda *a, **k: _several_gpus("DataParallel")),
+    (*torch_shim.BACKWARD, _backward),
+    *(
+        (*loop, functools.partial(torch_shim.without_function_mode, _Names))
+        for loop in torch_shim.PER_WEIGHT_LOOPS
+    ),
+]
+
+
+def _wrapped(wrapper: Callable[..., Any], stock: Any) -> Callable[..., Any]:
+    return functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+
+
+@contextmanager
+def disguised(profile: str) -> Iterator[None]:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        _several_gpus(f"WORLD_SIZE={os.environ['WORLD_SIZE']}")
+    # The first optimizer would import this, and it reads the real `torch.cuda` as it loads.
+    torch_shim.load_compiler()
+    cuda = _cuda_functions(profile)
+    changes = [
+        *((torch.cuda, name, function) for name, function in cuda.items()),
+        *((torch.cuda.random, name, cuda[name]) for name in cuda.keys() & torch.cuda.random.__all__),
+        *((torch.accelerator, name, function) for name, function in _accelerator_functions(cuda).items()),
+        *((owner, name, _wrapped(wrapper, getattr(owner, name))) for owner, name, wrapper in _WRAPPERS),
+        *((math, name, functools.partial(_rounded_well, getattr(math, name), name)) for name in _LIBM),
+        (torch, "Generator", _GeneratorType("Generator", (), {})),
+        (torch_shim.adam_module, "adam", adam),
+        (*torch_shim.CUDA_READY, True),
+        torch_shim.with_restorer(_restore),
+    ]
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(mock.patch.object(*change))
+        with _Names():  # type: ignore[no-untyped-call,unused-ignore]
+            yield

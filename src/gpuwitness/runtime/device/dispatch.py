@@ -1,0 +1,171 @@
+"""Sees every operator of a script, on the device and on the host, and runs our form of it or stops."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+import gpuwitness.runtime.operators.pinned  # noqa: F401
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.runtime import torch_shim
+from gpuwitness.runtime.backends.machine import Machine
+from gpuwitness.runtime.backends.pinned_calls import Here, apply
+from gpuwitness.runtime.backends.plans import Unsupported
+from gpuwitness.runtime.operators.pinned.movement import by_host, resize, unshared
+from gpuwitness.runtime.operators.pinned.table import OPERATORS, Kind, Operator
+from gpuwitness.runtime.torch_shim import Op
+
+_UNTAGGED_VIEWS = {"_unsafe_view", "set_", "unsafe_split", "unsafe_split_with_sizes"}
+# By name, since an operator's hash is a call into Python.
+_routes: dict[str, Operator | bool] = {}
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def _machine_for(args: Any, kwargs: Any) -> Machine | None:
+    """None for the meta device, which holds no numbers."""
+    if (device := kwargs.get("device")) is not None and device.type != "cpu":
+        if device.type not in ("meta", torch_shim.NAME):
+            raise Unsupported(f"the device {device}")
+        return None if device.type == "meta" else Here.device
+    if args and isinstance(args[0], Tensor) and not (args[0].is_cpu or args[0].is_meta):
+        return Here.device
+    for x in tensors_in(args):
+        if not x.is_cpu:
+            return None if x.is_meta else Here.device
+    return Here.host
+
+
+def _into(found: Operator, out: Tensor, args: Any, kwargs: Any) -> Tensor:
+    if found.takes_out and out.numel():
+        result: Tensor = found.function(*(unshared(x, out) for x in args), **kwargs, out=out)
+    else:
+        result = found.function(*args, **kwargs)
+    if result is out:
+        return out
+    # A composite runs with the dispatcher on.
+    if found.composite:
+        return out.resize_(result.shape).copy_(result)
+    return apply("copy", result, out=out.resize_(result.shape) if out.is_cpu else resize(out, result.shape))
+
+
+def _with_out(found: Operator, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    return _into(found, out, args, kwargs)
+
+
+def _find(name: str, overload: str) -> Operator | None:
+    """The operator of this name, or one that follows from its plain form."""
+    if found := OPERATORS.get(f"{name}.{overload}") or OPERATORS.get(name):
+        return found
+    if name.startswith("_foreach_"):
+        return (one := _find(name.removeprefix("_foreach_"), "")) and _for_each(one, name.endswith("_"))
+    if name.endswith("_") and (plain := _find(name[:-1], overload)):
+        return plain._replace(function=lambda *args, **kwargs: _into(plain, args[0], args, kwargs))
+    return None
+
+
+def _for_each(one: Operator, in_place: bool) -> Operator:
+    def each(*args: Any, **kwargs: Any) -> list[Tensor] | None:
+        results = [
+            one.function(*(x[i] if isinstance(x, list) else x for x in args), **kwargs)
+            for i in range(len(args[0]))
+        ]
+        return None if in_place else results
+
+    return one._replace(function=each)
+
+
+def _route(op: Op) -> Operator | bool:
+    """True for an operator that touches no numbers, and False for one that we lack."""
+    name, overload = torch_shim.names(op)
+    if name.startswith("_foreach_norm"):
+        norm = OPERATORS["norm"]
+        return _for_each(
+            norm._replace(function=lambda x, p=2, dtype=None: norm.function(x, p, dtype=dtype)), False
+        )
+    if found := _find(name, overload):
+        return found
+    if torch_shim.is_composite(op):  # Met whole only where autograd is off, as in a composite of ours.
+        return Operator(op.decompose, "pinned", True, False)
+    only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or name in _UNTAGGED_VIEWS
+    return only_metadata or op.namespace == "profiler"
+
+
+def _on_integers(op: Op, args: Any, kwargs: Any) -> Any:
+    """Whole numbers are exact in any order, so any stock CPU kernel will do for them."""
+    on_host, inputs = Here.machine.is_host, list(tensors_in([args, list(kwargs.values())]))
+    if not any(x.is_floating_point() or x.is_complex() for x in inputs) and (
+        on_host or not torch_shim.writes(op)
+    ):
+        result = op(*args, **kwargs) if on_host else by_host(op, *args, **kwargs)
+        if not any(x.is_floating_point() or x.is_complex() for x in tensors_in(result)):
+            return result
+    raise Unsupported(f"the operator {op}" + " on CPU tensors" * on_host)
+
+
+class Dispatcher(torch_shim.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: dict[str, tuple[Op, Kind]] = {}
+        self.watcher: Callable[[Op, Any], None] | None = None
+        """Told of each operator of the device, and of what it wrote."""
+        self.around: Callable[[Op, Any, Callable[[], Any]], Any] | None = None
+        """Given each operator of the device, its arguments, and a function that runs it."""
+        self.refusal: WitnessError | None = None
+        """Kept because a script may catch it."""
+        self._depth = 0
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.__qualname__, kwargs or {}
+        if (route := _routes.get(name)) is None:
+            route = _routes[name] = _route(op)
+        with torch_shim.no_function_modes():
+            if route is True:
+                return op(*args, **kwargs)
+            before = Here.machine
+            self._depth += 1
+            try:
+                machine = _machine_for(args, kwargs)
+                if machine is None or (route and machine.is_host and route.kind == "exact"):
+                    return op(*args, **kwargs)
+                Here.machine = machine
+                outermost = self._depth == 1 and not machine.is_host
+                if outermost and self.around:
+                    result = self.around(op, args, functools.partial(self._run, op, route, args, kwargs))
+                else:
+                    result = self._run(op, route, args, kwargs)
+                if outermost:
+                    self.used[name] = op, route.kind if route else "exact"
+                    if self.watcher:
+                        self.watcher(op, args[0] if result is None else result)
+                return result
+            except WitnessError as error:
+                self.refusal = self.refusal or error
+                raise
+            finally:
+                self._depth -= 1
+                Here.machine = before
+
+    def _run(self, op: Op, found: Operator | Literal[False], args: Any, kwargs: Any) -> Any:
+        if not found:
+            return _on_integers(op, args, kwargs)
+        function = functools.partial(_with_out, found) if "out" in kwargs else found.function
+        if found.composite:
+            with self:
+                return function(*args, **kwargs)
+        return Here.machine.perform(op.__qualname__, function, args, kwargs)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For our own work between a script's operators."""
+        with torch_shim.no_dispatch_modes(), torch_shim.no_function_modes(), torch.no_grad():
+            yield

@@ -1,0 +1,121 @@
+"""Random numbers. Each operator takes one key from its generator, and element i is Philox's word i."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuwitness.runtime import torch_shim
+from gpuwitness.runtime.backends.pinned_calls import Here, apply, dense, empty, launch, seen_as
+from gpuwitness.runtime.operators.pinned.movement import by_host
+from gpuwitness.runtime.operators.pinned.table import operator, operators
+
+aten = torch.ops.aten
+# One seed starts both generators, and a script's noise on the device must not repeat its data on the host.
+_DEVICE_KEY = 0x6A09E667F3BCC908
+
+
+def _source(generator: torch.Generator | None) -> torch.Generator:
+    Here.machine.vary()
+    return generator or (torch.default_generator if Here.machine.is_host else torch_shim.generator)
+
+
+def _is_apart() -> bool:
+    return not Here.machine.is_host and Here.machine.arithmetic > 1
+
+
+def _key(generator: torch.Generator | None) -> int:
+    key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=_source(generator)).item()
+    return int(key) ^ _DEVICE_KEY * _is_apart()
+
+
+def uniform(shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
+    """Multiples of 2^-24 below 1, in float32."""
+    key = _key(generator)
+    out, count = empty(shape, torch.float32), math.prod(shape)
+    launch("draw", "", [count], [key], [seen_as(out, count)])
+    return out
+
+
+@operator("uniform_")
+def _uniform(x: Tensor, low: float = 0, high: float = 1, generator: Any = None) -> Tensor:
+    apply("uniform", uniform(x.shape, generator), k=[low, high - low], out=x)
+    # A narrow format can round up to the end that is left out.
+    return x if x.itemsize > 2 else apply("where", apply("ge", x, high), low, x, out=x)
+
+
+@operator("normal_")
+def normal(x: Tensor, mean: float = 0, deviation: float = 1, generator: Any = None) -> Tensor:
+    return apply(
+        "normal", uniform(x.shape, generator), uniform(x.shape, generator), k=[mean, deviation], out=x
+    )
+
+
+@operator("bernoulli_")
+def _bernoulli(x: Tensor, p: Any = 0.5, generator: Any = None) -> Tensor:
+    return apply("lt", uniform(x.shape, generator), p, out=x)
+
+
+@operator("exponential_")
+def _exponential(x: Tensor, rate: float = 1, generator: Any = None) -> Tensor:
+    # Never zero, since sampling divides by it.
+    return apply(
+        "log", apply("uniform", uniform(x.shape, generator), k=[1 - 2**-24, 2**-23 - 1]), k=[-1 / rate], out=x
+    )
+
+
+def _fresh(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def draw(model: Any, dtype: Any = None, generator: Any = None, **_: Any) -> Tensor:
+        shape, default = (
+            (model.shape, model.dtype) if isinstance(model, Tensor) else (model, torch.get_default_dtype())
+        )
+        return fill(empty(shape, dtype or default), generator=generator)
+
+    return draw
+
+
+@operator("multinomial")
+def _multinomial(p: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
+    """The first to finish in a race of exponential clocks; with replacement, a race for each draw."""
+    odds = p.unsqueeze(-2).expand(*p.shape[:-1], count if replacement else 1, -1)
+    speeds = apply("div", odds, _exponential(empty(odds.shape, torch.float32), 1, generator))
+    _, order = by_host(aten.sort.stable, speeds, stable=True, descending=True)
+    return dense(order[..., 0] if replacement else order[..., 0, :count])
+
+
+@operator("native_dropout")
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    keep, kept = 1 if train is False else 1 - p, empty(x.shape, torch.bool)
+    out = apply("dropout", x, uniform(x.shape), k=[keep, 1 / keep if keep else 0], dtype=x.dtype, also=[kept])
+    return out, kept
+
+
+def _whole(stock: Any) -> Callable[..., Any]:
+    """The host's Mersenne Twister gives the same integers everywhere."""
+
+    def draw(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
+        source = torch.Generator().manual_seed(_key(generator)) if _is_apart() else _source(generator)
+        return by_host(stock, *args, generator=source, **kwargs)
+
+    return draw
+
+
+operators(
+    {
+        "rand rand_like": _fresh(_uniform),
+        "randn randn_like": _fresh(normal),
+        "normal.float_float": lambda mean, deviation, shape, **o: _fresh(
+            lambda x, generator: normal(x, mean, deviation, generator)
+        )(shape, **o),
+        "bernoulli.default": lambda p, generator=None: _bernoulli(empty(p.shape, p.dtype), p, generator),
+        "native_dropout_backward": lambda slope, kept, boost: apply("addcmul", 0, slope, kept, k=[boost]),
+    }
+)
+operators(
+    {name: _whole(getattr(aten, name)) for name in ("randint", "randperm", "randint_like")}, kind="exact"
+)
+operators(
+    {"random_": lambda x, *a, **o: apply("copy", _whole(aten.random_)(x, *a, **o), out=x)}, kind="exact"
+)

@@ -1,0 +1,155 @@
+"""ATen's pointwise operators, in terms of those in kernels/training/pointwise.h."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuwitness.runtime import torch_shim
+from gpuwitness.runtime.backends.pinned_calls import apply
+from gpuwitness.runtime.backends.plans import Unsupported
+from gpuwitness.runtime.operators.pinned.movement import by_host
+from gpuwitness.runtime.operators.pinned.table import operator, operators
+
+aten = torch.ops.aten
+LN2, LN10 = 0.6931471805599453, 2.302585092994046
+
+
+def _same(op: str) -> Callable[..., Tensor]:
+    return lambda *inputs, out=None: apply(op, *inputs, out=out)
+
+
+for _op in """
+    neg abs sign maximum minimum logical_and logical_or logical_xor threshold_backward lerp sqrt rsqrt exp
+    expm1 log1p sin cos tanh tanh_backward sigmoid sigmoid_backward erf erfinv silu silu_backward
+""".split():  # noqa: SIM905
+    operator(_op)(_same(_op))
+torch_shim.keep_whole("silu_backward")
+
+
+def _is_real(x: Any) -> bool:
+    return x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float)
+
+
+def _typed(op: str, a: Any, b: Any, k: Any = (), out: Tensor | None = None) -> Tensor:
+    """A Python bool is the one scalar that leaves a boolean tensor boolean."""
+    return apply(op, a, b, k=k, out=out, dtype=a.dtype if type(b) is bool else None)
+
+
+def _comparison(op: str) -> Callable[..., Tensor]:
+    def compare(a: Tensor, b: Any, out: Tensor | None = None) -> Tensor:
+        if isinstance(b, float) and a.dtype in (torch.bfloat16, torch.float16):
+            b = torch.tensor(b, dtype=torch.float64, device="cpu").to(a.dtype).item()
+        return apply(op, a, b, out=out)
+
+    return compare
+
+
+def _rounding(op: str) -> Callable[..., Tensor]:
+    return lambda x, out=None: apply(op if _is_real(x) else "copy", x, out=out)
+
+
+def _bitwise(name: str, on_booleans: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def bitwise(*inputs: Any) -> Tensor:
+        if all(isinstance(x, Tensor) and x.dtype is torch.bool for x in inputs):
+            return on_booleans(*inputs)
+        return by_host(getattr(aten, name), *inputs)  # type: ignore[no-any-return]
+
+    return bitwise
+
+
+operators({op: _comparison(op) for op in ("eq", "ne", "lt", "le", "gt", "ge")})
+operators({op: _rounding(op) for op in ("floor", "ceil", "trunc")} | {"round.default": _rounding("round")})
+operators({f"bitwise_{op}": _bitwise(f"bitwise_{op}", _same(f"logical_{op}")) for op in ("and", "or", "xor")})
+
+
+@operator("div")
+def _div(a: Any, b: Any, rounding_mode: str | None = None, out: Tensor | None = None) -> Tensor:
+    if rounding_mode is None:
+        return apply("div", a, b, out=out)
+    if _is_real(a) or _is_real(b):
+        raise Unsupported("division of reals with rounding")
+    return apply("copy", by_host(torch.div, a, b, rounding_mode=rounding_mode), out=out)
+
+
+@operator("pow")
+def _pow(x: Any, y: Any, out: Tensor | None = None) -> Tensor:
+    if not _is_real(x) and not _is_real(y):
+        return apply("copy", by_host(torch.pow, x, y), out=out)
+    short: dict[float, tuple[Any, ...]] = {
+        **{1: ("copy", x), 2: ("mul", x, x), 3: ("cube", x)},
+        **{0.5: ("sqrt", x), -0.5: ("rsqrt", x), -1: ("div", 1, x)},
+    }
+    general = isinstance(y, Tensor) or not _is_real(x) or y not in short
+    return apply("pow", x, y, out=out) if general else apply(*short[y], out=out)
+
+
+@operator("clamp", "hardtanh")
+def _clamp(x: Tensor, low: Any = None, high: Any = None, out: Tensor | None = None) -> Tensor:
+    if low is None or high is None:
+        return apply("minimum", x, high, out=out) if low is None else apply("maximum", x, low, out=out)
+    return apply("clamp", x, low, high, out=out)
+
+
+def _gelu(form: str) -> str:
+    return "gelu_tanh" if form == "tanh" else "gelu"
+
+
+operators(
+    {
+        "add": lambda a, b, alpha=1, out=None: _typed("add", a, b, [alpha], out),
+        "sub": lambda a, b, alpha=1, out=None: apply("add", a, b, k=[-alpha], out=out),
+        "rsub": lambda a, b, alpha=1, out=None: apply("add", b, a, k=[-alpha], out=out),
+        "mul": lambda a, b, out=None: _typed("mul", a, b, (), out),
+        "addcmul": lambda a, b, c, value=1, out=None: apply("addcmul", a, b, c, k=[value], out=out),
+        "addcdiv": lambda a, b, c, value=1, out=None: apply("addcdiv", a, b, c, k=[value], out=out),
+        "reciprocal": lambda x, out=None: apply("div", 1, x, out=out),
+        "floor_divide": functools.partial(_div, rounding_mode="floor"),
+        "sgn": _same("sign"),
+        "log": lambda x, out=None: apply("log", x, k=[1], out=out),
+        "log2": lambda x, out=None: apply("log", x, k=[1 / LN2], out=out),
+        "log10": lambda x, out=None: apply("log", x, k=[1 / LN10], out=out),
+        "exp2": lambda x, out=None: apply("pow", 2, x, out=out),
+        "where.self": _same("where"),
+        "masked_fill": lambda x, mask, value, out=None: apply(
+            "where", mask, value, x, dtype=x.dtype, out=out
+        ),
+        "clamp_min max.other": _same("maximum"),
+        "clamp_max min.other": _same("minimum"),
+        "logical_not": lambda x, out=None: apply("eq", x, 0, out=out),
+        "bitwise_not": _bitwise("bitwise_not", lambda x: apply("eq", x, 0)),
+        "isnan": lambda x: apply("ne", x, x),
+        "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
+        "isneginf": lambda x: apply("eq", x, -math.inf),
+        "isposinf": lambda x: apply("eq", x, math.inf),
+        "relu": lambda x, out=None: apply("maximum", x, 0, out=out),
+        "gelu": lambda x, approximate="none", out=None: apply(_gelu(approximate), x, out=out),
+        "gelu_backward": lambda slope, x, approximate="none": apply(
+            f"{_gelu(approximate)}_backward", slope, x
+        ),
+    }
+)
+
+
+@operator("nan_to_num", composite=True)
+def _nan_to_num(x: Tensor, nan: Any = None, above: Any = None, below: Any = None) -> Tensor:
+    most = torch.finfo(x.dtype).max
+    x = x.masked_fill(x == math.inf, most if above is None else above)
+    return x.masked_fill(x == -math.inf, -most if below is None else below).masked_fill(x != x, nan or 0)
+
+
+operators(
+    {
+        "leaky_relu": lambda x, leak=0.01: torch.where(x > 0, x, x * leak),
+        "leaky_relu_backward": lambda slope, x, leak, _: torch.where(x > 0, slope, slope * leak),
+        "hardtanh_backward": lambda slope, x, low, high: slope.masked_fill((x <= low) | (x >= high), 0),
+        "softplus": lambda x, beta=1, top=20: torch.where(x * beta > top, x, (x * beta).exp().log1p() / beta),
+        "softplus_backward": lambda slope, x, beta, top: slope * (x * beta).sigmoid(),
+        "log_sigmoid_forward": lambda x: (x.clamp_max(0) - (-x.abs()).exp().log1p(), x.new_zeros(0)),
+        "log_sigmoid_backward": lambda slope, x, _: slope * (-x).sigmoid(),
+    },
+    composite=True,
+)

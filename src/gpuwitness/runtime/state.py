@@ -1,0 +1,97 @@
+"""Finds, names and hashes what training changes: the models, and their optimizers' own tensors."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gpuwitness.features.receipts.receipt import Weight
+from gpuwitness.runtime import digests
+from gpuwitness.runtime.backends.pinned_calls import Here, dense, on
+
+# As safetensors names them.
+_TYPE_NAMES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
+    **{torch.uint8: "U8", torch.bool: "BOOL"},
+}
+
+
+def digests_of(tensors: Sequence[Tensor]) -> list[bytes]:
+    """Each is hashed where it lies."""
+    found: dict[int, bytes] = {}
+    forms = [(_TYPE_NAMES[x.dtype], x.shape) for x in tensors]
+    # The card's come last, since it may still be at work.
+    for machine in (Here.host, Here.device):
+        with on(machine):
+            held = {i: dense(x) for i, x in enumerate(tensors) if x.is_cpu is machine.is_host}
+            found |= dict(
+                zip(held, machine.digests([(x.data_ptr(), x.nbytes) for x in held.values()]), strict=True)
+            )
+    return [digests.tensor_digest(*form, found[i]) for i, form in enumerate(forms)]
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+
+
+class State:
+    def __init__(self) -> None:
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._models: list[nn.Module] = []
+        self._optimizers: list[Optimizer] = []
+
+    def note_module(self, module: nn.Module, *_: Any) -> None:
+        self._modules[id(module)] = module
+
+    def noting_copies(self) -> AbstractContextManager[object]:
+        """A module that is copied or unpickled registers nothing."""
+        stock: Any = nn.Module.__setstate__
+
+        def restore(module: nn.Module, state: Any) -> None:
+            stock(module, state)
+            self.note_module(module)
+
+        return mock.patch.object(nn.Module, "__setstate__", restore)
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        """Its models are the outermost modules that hold any of its weights."""
+        if optimizer in self._optimizers:
+            return
+        self._optimizers.append(optimizer)
+        trained = {id(x) for group in optimizer.param_groups for x in group["params"]}
+        owners = [each for each in self._modules.values() if trained & set(map(id, each.parameters()))]
+        inner = {id(child) for each in owners for child in each.children()}
+        self._models += [each for each in owners if id(each) not in inner and each not in self._models]
+
+    def tensors(self) -> dict[str, Tensor]:
+        named: dict[int, tuple[str, Tensor]] = {}
+        for number, model in enumerate(self._models):
+            for name, x in _tensors_of(model).items():
+                named.setdefault(id(x), (f"model {number + 1}: " * (number > 0) + name, x))
+        kept = {}
+        for number, optimizer in enumerate(self._optimizers):
+            for x in (x for group in optimizer.param_groups for x in group["params"]):
+                name = named.setdefault(id(x), (f"weight {len(named)}", x))[0]
+                for key, value in sorted(optimizer.state.get(x, {}).items()):
+                    if isinstance(value, Tensor):
+                        kept[f"optimizer {number + 1}: " * (number > 0) + f"{name}/{key}"] = value
+        return dict(named.values()) | kept
+
+    def weights(self) -> tuple[tuple[Weight, ...], ...]:
+        return tuple(map(_weights_of, self._models))
+
+
+def _weights_of(model: nn.Module) -> tuple[Weight, ...]:
+    tied: dict[int, tuple[Tensor, list[str]]] = {}
+    for name, x in _tensors_of(model).items():
+        tied.setdefault(id(x), (x, []))[1].append(name)
+    found = digests_of([x for x, _ in tied.values()])
+    return tuple(
+        Weight(tuple(names), digest.hex()) for (_, names), digest in zip(tied.values(), found, strict=True)
+    )

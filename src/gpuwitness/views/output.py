@@ -1,0 +1,99 @@
+"""What every command shares: its common options, progress on stderr, one result on stdout, the exit code."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
+
+import typer
+
+if TYPE_CHECKING:
+    from gpuwitness.core.progress import Progress
+    from gpuwitness.core.verdict import Result
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Out = Annotated[Path | None, typer.Option(help="Where to write the record.", metavar="FILE")]
+PolicyFile = Annotated[Path | None, typer.Option("--policy", help="Thresholds, as TOML.", metavar="FILE")]
+Target = Annotated[
+    str,
+    typer.Argument(help='local, ssh://user@host:port, "ssh -p 2222 user@host", exec:COMMAND or sim:NAME.'),
+]
+Python = Annotated[str | None, typer.Option(help="The host's Python interpreter.", metavar="PATH")]
+Simulate = Annotated[
+    str | None, typer.Option(help="Run this simulated host at the target's far end.", metavar="NAME")
+]
+
+
+@contextmanager
+def progress_bar() -> Iterator["Progress"]:
+    """A bar on a terminal; elsewhere, one line for each new task."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (bars.TextColumn("{task.description}", markup=False), bars.BarColumn())
+    with bars.Progress(
+        *columns,
+        bars.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:
+        row = bar.add_task("", total=None)
+
+        def update(task: str, done: int, total: int) -> None:
+            if not console.is_terminal and task != bar.tasks[0].description:
+                write(sys.stderr, f"{task}\n")
+            bar.update(row, description=task, completed=done, total=total)
+
+        yield update
+
+
+def run(job: Callable[["Progress"], "Result"], as_json: bool) -> NoReturn:
+    """Does a command's job, prints its result or its error, and exits with the verdict's code."""
+    from gpuwitness.core.errors import WitnessError
+    from gpuwitness.core.verdict import Result
+
+    try:
+        with progress_bar() as progress:
+            result = job(progress)
+    except WitnessError as error:
+        result = Result(verdict=error.verdict, findings=(error.finding,))
+    except KeyboardInterrupt as interrupt:
+        write(sys.stderr, " ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]) + "\n")
+        raise
+    finish(result, as_json)
+
+
+def refuse(code: str, message: str, as_json: bool) -> NoReturn:
+    from gpuwitness.core.verdict import Finding, Result, Verdict
+
+    finish(Result(verdict=Verdict.ERROR, findings=(Finding(code, message, Verdict.ERROR),)), as_json)
+
+
+def write(stream: TextIO, text: str) -> OSError | None:
+    """Typer would turn a failure into exit code 1, which accuses a host."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or else Python tries again as it ends.
+        return error
+    return None
+
+
+def finish(result: "Result", as_json: bool) -> NoReturn:
+    import msgspec
+
+    from gpuwitness.core.verdict import Verdict
+    from gpuwitness.views.terminal import rendered
+
+    stream, text = (sys.stdout, f"{msgspec.json.encode(result).decode()}\n") if as_json else rendered(result)
+    # A reader that has seen enough, as `head` does, changes no verdict.
+    if (error := write(stream, text)) and not isinstance(error, BrokenPipeError):
+        write(sys.stderr, f"error: Cannot write the result: {error.strerror}.\n")
+        sys.exit(Verdict.ERROR.exit_code)
+    sys.exit(result.verdict.exit_code)

@@ -1,0 +1,1 @@
+"""Long matrix products, which show a card's arithmetic and its rate."""

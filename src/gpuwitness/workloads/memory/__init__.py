@@ -1,0 +1,1 @@
+"""Dependent reads of a table, which show capacity and bandwidth."""

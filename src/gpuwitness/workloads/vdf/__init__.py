@@ -1,0 +1,1 @@
+"""Chains of squarings, which cannot be spread over cores."""

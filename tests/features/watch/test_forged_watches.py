@@ -1,0 +1,82 @@
+"""A signer can write any log of a watch. These are the lies that a reader still sees through."""
+
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import gpuwitness
+from gpuwitness.evidence.journal import Journal
+from gpuwitness.evidence.kinds import Kind
+from gpuwitness.evidence.record import open_record
+from gpuwitness.features.watch.decide import WATCH
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture
+def forge(tmp_path):
+    def forge(sample, change=lambda entry: [entry], reductions=1):
+        """Signs a copy in which `change` gives what to write for each observation."""
+        answers = {}
+        lax = Kind("watch", WATCH.observations, {"answers/1": lambda *_: answers["value"]}, WATCH.decide)
+        with (
+            open_record(SAMPLES / f"{sample}-1.gwr") as record,
+            Journal(tmp_path / "forged.gwr", lax, simulated=True) as journal,
+        ):
+            values = {entry.parents[0]: entry.value for entry in record.entries("answers/1")}
+            for original in record.entries():
+                for entry in change(original) if original.role == "observation" else ():
+                    copy = journal.observe(entry.name, entry.value, blobs=[*map(record.blob, entry.blobs)])
+                    for _ in range(reductions * (entry.name == "round")):
+                        answers["value"] = values[entry.hash] * len(entry.blobs)
+                        journal.reduce("answers/1", [copy])
+        result = gpuwitness.verify(tmp_path / "forged.gwr", allow_simulated=True)
+        return result.verdict, " ".join(finding.message for finding in result.findings)
+
+    return forge
+
+
+def edit(name, change):
+    return lambda entry: [
+        msgspec.structs.replace(entry, value=change(entry.value)) if entry.name == name else entry
+    ]
+
+
+def test_a_faithful_copy_passes(forge):
+    assert forge("argon2")[0] == "pass"
+
+
+def test_a_round_is_recomputed_only_once(forge):
+    verdict, said = forge("argon2", reductions=2)
+    assert (verdict, "is not the round just before it" in said) == ("fail", True)
+
+
+def test_one_round_cannot_stand_for_many(forge):
+    verdict, said = forge("argon2", lambda entry: [entry] * (1 + (entry.name == "round")))
+    assert (verdict, "repeats an earlier one's nonce" in said) == ("fail", True)
+
+
+def test_a_card_answers_once_a_round(forge):
+    def twice(entry):
+        if entry.name != "round":
+            return [entry]
+        value = entry.value | {"attempts": entry.value["attempts"] * 2}
+        return [msgspec.structs.replace(entry, value=value, blobs=entry.blobs * 2)]
+
+    verdict, said = forge("argon2", twice)
+    assert (verdict, "names a card twice" in said) == ("fail", True)
+
+
+def test_a_lottery_that_the_settings_lack_is_refused(forge):
+    # It would have no count of winners to reach, so a round with none would be on time.
+    verdict, said = forge("lottery", edit("settings", lambda value: value | {"lottery": None}))
+    assert (verdict, "does not follow the settings' lottery" in said) == ("fail", True)
+
+
+def test_one_designs_products_do_not_pass_for_anothers(forge):
+    def as_a100(value):
+        return {"cards": [value["cards"][0] | {"name": "NVIDIA A100-SXM4-80GB", "capability": [8, 0]}]}
+
+    verdict, said = forge("gemm", edit("inventory", as_a100))
+    assert (verdict, "not held to the design that it claims" in said) == ("inconclusive", True)

@@ -1,9 +1,0 @@
-import pytest
-from evidence import toy
-
-from gpuwitness.verify.kinds import KINDS
-
-
-@pytest.fixture
-def toy_kind(monkeypatch):
-    monkeypatch.setitem(KINDS, "toy", toy.LISTING)
