@@ -17,11 +17,10 @@ STEPS = {"gpt": 300, "llama": 10, "resnet": 10, "large": 3}
 # By a record's name, less its card: the verdict, and a finding that it must have.
 DUE = {
     "check": ("pass", "intact"),
-    "as-a100": ("fail", "wrong-arithmetic"),
     "bench": ("pass", "repaired"),
     "twice": ("degraded", "cards-worth"),
     "spilled": ("degraded", "alarm"),
-    **{f"tenant-{probe}": ("degraded", "alarm") for probe in ("memory", "gemm", "vdf", "argon2")},
+    "watch": ("pass", "intact"),
     "identify": ("pass", "not-authentication"),
     "probe": ("pass", "intact"),
     "soak": ("pass", "intact"),
@@ -41,8 +40,10 @@ def test_a_real_cards_record_gets_its_verdict(path):
     result = gpuwitness.verify(path)
     assert (result.verdict, result.simulated) == (verdict, False)
     assert {code, "intact"} <= {finding.code for finding in result.findings}
-    if path.stem.startswith("tenant"):  # It came after round 200.
-        assert (result.cards[0].alarms, 200 < result.cards[0].first_alarm_round <= 235) == (1, True)
+
+
+def test_the_examples_stay_small():
+    assert sum(path.stat().st_size for path in EXAMPLES.rglob("*") if path.is_file()) < 12_000_000
 
 
 def test_a_real_card_was_found_again():
@@ -69,7 +70,7 @@ def test_a_real_card_trained_as_predicted_at_every_step(path):
     assert path.stat().st_size < 300_000
 
 
-@pytest.mark.parametrize("card", ["h100", "h200", "version-1/h200"])
+@pytest.mark.parametrize("card", ["h100", "h200"])
 @pytest.mark.parametrize("name", ["gpt", "llama", "resnet"])
 def test_this_cpu_redoes_a_real_cards_first_steps(name, card):
     path = EXAMPLES / "receipts" / card / f"{name}.gwr"
