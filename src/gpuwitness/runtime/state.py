@@ -1,16 +1,16 @@
 """Finds, names and hashes what training changes: the models, and their optimizers' own tensors."""
 
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 
-from gpuwitness.features.receipts.receipt import Weight
 from gpuwitness.runtime import digests
 from gpuwitness.runtime.backends.pinned_calls import Here, dense, on
 
@@ -49,15 +49,21 @@ class State:
     def note_module(self, module: nn.Module, *_: Any) -> None:
         self._modules[id(module)] = module
 
-    def noting_copies(self) -> AbstractContextManager[object]:
-        """A module that is copied or unpickled registers nothing."""
+    @contextmanager
+    def noting_modules(self) -> Iterator[None]:
         stock: Any = nn.Module.__setstate__
 
         def restore(module: nn.Module, state: Any) -> None:
             stock(module, state)
             self.note_module(module)
 
-        return mock.patch.object(nn.Module, "__setstate__", restore)
+        with (
+            modules.register_module_module_registration_hook(self.note_module),
+            modules.register_module_parameter_registration_hook(self.note_module),
+            # A module that is copied or unpickled registers nothing.
+            mock.patch.object(nn.Module, "__setstate__", restore),
+        ):
+            yield
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         """Its models are the outermost modules that hold any of its weights."""
@@ -83,15 +89,13 @@ class State:
                         kept[f"optimizer {number + 1}: " * (number > 0) + f"{name}/{key}"] = value
         return dict(named.values()) | kept
 
-    def weights(self) -> tuple[tuple[Weight, ...], ...]:
-        return tuple(map(_weights_of, self._models))
+    def weights(self) -> list[dict[tuple[str, ...], Tensor]]:
+        """Of each model. A tied weight has several names."""
+        return list(map(_weights_of, self._models))
 
 
-def _weights_of(model: nn.Module) -> tuple[Weight, ...]:
+def _weights_of(model: nn.Module) -> dict[tuple[str, ...], Tensor]:
     tied: dict[int, tuple[Tensor, list[str]]] = {}
     for name, x in _tensors_of(model).items():
         tied.setdefault(id(x), (x, []))[1].append(name)
-    found = digests_of([x for x, _ in tied.values()])
-    return tuple(
-        Weight(tuple(names), digest.hex()) for (_, names), digest in zip(tied.values(), found, strict=True)
-    )
+    return {tuple(names): x for x, names in tied.values()}

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import runpy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,11 +15,11 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.features.inspection.origins import Origins, wrapped
 from gpuwitness.features.inspection.shape_only import ShapeOnly, ShapeOnlyHost
 from gpuwitness.features.inspection.survey import Survey
-from gpuwitness.features.receipts.run import Stop, _as_main, _scripts_own
 from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.backends.pinned_calls import Here
 from gpuwitness.runtime.backends.plans import Unsupported
 from gpuwitness.runtime.device.disguise import disguised
+from gpuwitness.runtime.script.main import Stop, run_main
 
 _PROFILE = "hopper"
 
@@ -35,15 +34,9 @@ class Trial:
     def run(self, arguments: Sequence[str]) -> None:
         with self._device():
             try:
-                with _as_main(self._script, arguments):
-                    runpy.run_path(str(self._script), run_name="__main__")
-            except Stop:
-                pass
+                run_main(self._script, arguments, lambda: self.steps)
             except WitnessError as error:
                 self.error = error
-            except (Exception, SystemExit) as error:
-                if not isinstance(error, SystemExit) or error.code:
-                    self.error = _scripts_own(error, self._script, self.steps)
 
     @contextmanager
     def _device(self) -> Iterator[None]:

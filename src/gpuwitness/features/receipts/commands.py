@@ -237,13 +237,12 @@ class _Job:
         self._steps, self._reference, self._progress = steps, reference, progress
         self._total = steps or (reference.last_step if reference else 0)
         self._task, self._last_s = "Training", 0.0
-        self._arithmetic = receipts.arithmetic_for(reference.setup.arithmetic if reference else 0)
         self._sha256 = script_sha256(self.script)
 
     def setup(self, profile: str, machine: str, origin: Literal["predicted", "recorded"]) -> Setup:
         against = self._reference.root if self._reference else None
         script = self.script.name, self._sha256, self._arguments
-        return Setup(origin, self._arithmetic, profile, machine, *script, against)
+        return Setup(origin, receipts.ARITHMETIC, profile, machine, *script, against)
 
     def resumable(self, setup: Setup, out: str = "") -> ResumeFolder:
         self._desk = ResumeFolder(setup, str(self.script), str(Path.cwd()), self._steps, out)
@@ -304,8 +303,10 @@ class _Job:
         keep: Callable[[Event], None],
         stepper: "Stepper | None" = None,
     ) -> None:
-        from gpuwitness.features.receipts.run import Run, Stop
+        from gpuwitness.features.receipts.observer import Observer
         from gpuwitness.features.receipts.segments.resume import resumed
+        from gpuwitness.runtime.script.main import Stop
+        from gpuwitness.runtime.script.pinned import PinnedDevice
 
         def emit(event: Event) -> None:
             keep(event)
@@ -313,10 +314,9 @@ class _Job:
                 raise Stop
 
         def attempt(stepper: "Stepper | None", emit: Callable[[Event], None]) -> None:
-            machine.arithmetic = self._arithmetic
-            machine.multiply_adds.clear()
             with chdir("."):  # The script may leave it.
-                Run(machine, emit, self._report, self._steps, stepper).script(self.script, self._arguments)
+                observer = Observer(PinnedDevice(machine), emit, self._report, stepper)
+                observer.run(self.script, self._arguments, self._steps)
 
         self.require_files()
         with suppress(Stop):

@@ -20,11 +20,7 @@ from gpuwitness.evidence.kinds import Kind, Log
 from gpuwitness.evidence.record import open_record
 
 ARITHMETIC = 2
-"""Goes up with any change to the bits of an operator, to the state's naming, or to its hashing.
-
-Every earlier version can still be run. In 1, K is never split, the device draws what the host would, and a
-copied model is not found.
-"""
+"""Goes up with any change to the bits of an operator, to the state's naming, or to its hashing."""
 TORCH_VERSIONS = ("2.11", "2.13")
 """Tested to give the same receipts, and so counted as one."""
 PROFILES = ("ampere", "ada", "hopper", "blackwell")
@@ -45,11 +41,6 @@ def _next_hashed(step: int) -> int:
 def is_hashed(step: int) -> bool:
     """Whether a receipt must hold this step's root. It also holds that of a step at which it was stopped."""
     return _next_hashed(step - 1) == step
-
-
-def arithmetic_for(theirs: int) -> int:
-    """The version to run beside a receipt's. One that is unknown is then named as a difference."""
-    return theirs if 1 <= theirs < ARITHMETIC else ARITHMETIC
 
 
 class Setup(msgspec.Struct, frozen=True):

@@ -11,12 +11,14 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of
 from gpuwitness.features.receipts.inputs import sha256_of
 from gpuwitness.features.receipts.judge import Judge
-from gpuwitness.features.receipts.receipt import End, Event, Saved, arithmetic_for, read_receipt
-from gpuwitness.features.receipts.run import Run, Stop
+from gpuwitness.features.receipts.observer import Observer
+from gpuwitness.features.receipts.receipt import ARITHMETIC, End, Event, Saved, read_receipt
 from gpuwitness.features.receipts.segments.orders import Order, Segment, states_of
 from gpuwitness.features.receipts.segments.stepper import Stepper
 from gpuwitness.features.receipts.segments.store import Halt, Store, unsuited
 from gpuwitness.runtime.backends.choice import replaying_machine
+from gpuwitness.runtime.script.main import Stop
+from gpuwitness.runtime.script.pinned import PinnedDevice
 
 
 class Pass:
@@ -36,20 +38,17 @@ class Pass:
     def run(self) -> None:
         theirs, script = self._receipt.setup, Path(self._order.script)
         machine = replaying_machine(theirs.profile, self._order.gpu)
-        machine.arithmetic = arithmetic_for(theirs.arithmetic)
         ours = {
-            "arithmetic": machine.arithmetic,
+            "arithmetic": ARITHMETIC,
             "profile": machine.profile,
             "script_sha256": sha256_of(script),
         }
         whole = self._receipt.end is not None and self._receipt.end.whole
-        run = Run(
-            machine, self._see, self._on_step, None if whole else self._receipt.last_step, self._stepper
-        )
+        observer = Observer(PinnedDevice(machine), self._see, self._on_step, self._stepper)
         try:
             with suppress(Stop):
                 self._see(msgspec.structs.replace(theirs, **ours))
-                run.script(script, theirs.arguments)
+                observer.run(script, theirs.arguments, None if whole else self._receipt.last_step)
         except Halt as halt:
             self._halt(halt)
         except WitnessError as error:

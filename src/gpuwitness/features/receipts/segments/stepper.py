@@ -21,7 +21,8 @@ from gpuwitness.features.receipts.segments.store import (
     unsuited,
 )
 from gpuwitness.runtime.backends.pinned_calls import Here
-from gpuwitness.runtime.device.dispatch import Dispatcher
+from gpuwitness.runtime.script.device import Device
+from gpuwitness.runtime.script.pinned import PinnedDevice
 from gpuwitness.runtime.state import State
 
 
@@ -50,9 +51,11 @@ class Stepper:
         """The step after which the current segment began."""
         self.skipping = 0 not in starts
 
-    def attach(self, dispatcher: Dispatcher, state: State) -> None:
-        self._dispatcher, self._state = dispatcher, state
-        dispatcher.around = self._tape = IoTape(Here.device)
+    def attach(self, device: Device, state: State) -> None:
+        if not isinstance(device, PinnedDevice):
+            raise WitnessError("bad-usage", "States are saved and skipped on the virtual device only.")
+        self._dispatcher, self._state = device.dispatcher, state
+        self._dispatcher.around = self._tape = IoTape(Here.device)
         self._begin(0)
 
     def _begin(self, step: int) -> None:
@@ -63,7 +66,8 @@ class Stepper:
 
     def step(self, number: int, optimizer: Any) -> None:
         self._tape.step = number
-        self._tape.note([x for group in optimizer.param_groups for x in group.values() if type(x) is float])
+        groups = optimizer.param_groups if optimizer else ()
+        self._tape.note([x for group in groups for x in group.values() if type(x) is float])
         try:
             with self._dispatcher.aside():
                 if self._end and self._manifest and number == self._end.step:

@@ -1,0 +1,1 @@
+"""Runs a PyTorch script as it is. The caller says whose kernels run, and what a step is."""

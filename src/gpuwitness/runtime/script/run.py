@@ -1,0 +1,57 @@
+"""One run of a script on a device, step by step."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from torch.optim import Optimizer
+
+from gpuwitness.runtime.script.device import Device
+from gpuwitness.runtime.script.main import Stop, run_main
+from gpuwitness.runtime.script.steps import Steps
+
+
+class Observer(Protocol):
+    """Each of these is called with the device entered, and may raise Stop."""
+
+    def watching(self) -> AbstractContextManager[object]:
+        """Holds while the script runs."""
+
+    def step(self, number: int, optimizer: Optimizer | None, last: bool) -> None:
+        """`last` if the script is about to be stopped."""
+
+    def end(self, steps: int, whole: bool) -> None:
+        """`whole` unless the script was stopped."""
+
+
+def run_script(
+    path: Path,
+    arguments: Sequence[str],
+    device: Device,
+    steps: Steps,
+    observer: Observer,
+    most_steps: int | None = None,
+) -> None:
+    taken, stopped = 0, False
+
+    def stepped(optimizer: Optimizer | None) -> None:
+        nonlocal taken, stopped
+        if stopped or device.refusal:  # The script has caught it, and gone on.
+            raise device.refusal or Stop
+        taken += 1
+        stopped = taken == most_steps
+        observer.step(taken, optimizer, stopped)
+        if stopped:
+            raise Stop
+
+    with device.entered(), steps(stepped):
+        whole = False
+        try:
+            with observer.watching():
+                whole = run_main(path, arguments, lambda: taken, lambda: device.refusal)
+        except Stop:
+            pass
+        if device.refusal:
+            raise device.refusal
+        observer.end(taken, whole and not stopped)
