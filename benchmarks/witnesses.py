@@ -24,11 +24,12 @@ from gpuwitness.catalog import profile_for
 from gpuwitness.core.policy import Policy
 from gpuwitness.cuda import driver
 from gpuwitness.evidence.record import open_record
+from gpuwitness.evidence.trust import Trust
 from gpuwitness.features.bench import exact, figures, freivalds, plan
 from gpuwitness.features.bench.gather import traces_by_card
 from gpuwitness.features.bench.observations import Opening, Output
 from gpuwitness.features.bench.run import rebuild_on_cpu, run_bench
-from gpuwitness.features.verify.benchmarks import load_source
+from gpuwitness.features.bench.stored import load_source
 from gpuwitness.features.verify.compare import compare
 from gpuwitness.hosts.bundle import Bundle, worker_sources
 from gpuwitness.hosts.link import ThreadLink
@@ -42,6 +43,7 @@ from gpuwitness.workloads.bench.spec import Atomics, Attention
 
 PROCESSES = multiprocessing.get_context("spawn")
 PART_S = 240
+SIGNERS = Path(__file__).parents[1] / "examples" / "signers.pub"
 ALSO_BARE = """
 import time
 from .bench.card import CudaMachine
@@ -127,15 +129,17 @@ def bare(setting):
 
 def rebuild(setting):
     earlier = setting.source or setting.out / "table.gwr"
-    result = bench(setting, "rebuilt", source=load_source(earlier))
-    differential = compare(earlier, result.record)
+    result = bench(setting, "rebuilt", source=load_source(earlier, Trust.of(SIGNERS)))
+    differential = compare(earlier, result.record, key=SIGNERS)
     others = [each.name for each in result.rebuilt if each.bits != "same"]
     held = result.verdict == differential.verdict == "pass" and others == ["atomics of floats"]
     return held, {"from": earlier.name, "not the same": others, "differential": differential}
 
 
 def cpu(setting):
-    result = rebuild_on_cpu(load_source(setting.out / "table.gwr"), Policy(), setting.out / "cpu.gwr")
+    result = rebuild_on_cpu(
+        load_source(setting.out / "table.gwr", Trust.of()), Policy(), setting.out / "cpu.gwr"
+    )
     return result.verdict == "pass", {"result": result}
 
 

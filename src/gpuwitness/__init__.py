@@ -6,18 +6,18 @@ The names in `__all__` are the whole public surface. Each is imported at first u
 import pkgutil
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from gpuwitness.api import bench as bench
-    from gpuwitness.api import check as check
-    from gpuwitness.api import probe as probe
+if TYPE_CHECKING:  # For editors and type checkers alone.
     from gpuwitness.arithmetic import matmul as matmul
     from gpuwitness.core.errors import WitnessError as WitnessError
     from gpuwitness.core.verdict import Verdict as Verdict
+    from gpuwitness.features.bench.api import bench as bench
     from gpuwitness.features.bench.own import Witness as Witness
+    from gpuwitness.features.check.api import check as check
     from gpuwitness.features.fleet.api import fleet as fleet
     from gpuwitness.features.identity.identify import identify as identify
     from gpuwitness.features.identity.leaks import leaks as leaks
     from gpuwitness.features.inspection.run import inspect as inspect
+    from gpuwitness.features.probe.run import probe as probe
     from gpuwitness.features.receipts.commands import predict as predict
     from gpuwitness.features.receipts.commands import record as record
     from gpuwitness.features.receipts.commands import replay as replay
@@ -26,30 +26,17 @@ if TYPE_CHECKING:
     from gpuwitness.features.verify.steps import verify as verify
     from gpuwitness.features.watch.api import watch as watch
 
-_HOMES = {
-    "Verdict": "core.verdict",
-    "Witness": "features.bench.own",
-    "WitnessError": "core.errors",
-    "bench": "api",
-    "check": "api",
-    "compare": "features.verify.compare",
-    "fleet": "features.fleet.api",
-    "identify": "features.identity.identify",
-    "inspect": "features.inspection.run",
-    "leaks": "features.identity.leaks",
-    "matmul": "arithmetic",
-    "predict": "features.receipts.commands",
-    "probe": "api",
-    "record": "features.receipts.commands",
-    "replay": "features.receipts.commands",
-    "report": "features.report.run",
-    "verify": "features.verify.steps",
-    "watch": "features.watch.api",
+_BELOW_FEATURES = {
+    "Verdict": "gpuwitness.core.verdict:Verdict",
+    "WitnessError": "gpuwitness.core.errors:WitnessError",
+    "matmul": "gpuwitness.arithmetic:matmul",
 }
-__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    homes = _BELOW_FEATURES | pkgutil.resolve_name(f"{__name__}.features:public")()
+    if name == "__all__":
+        return sorted(homes)
+    if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
+    return pkgutil.resolve_name(homes[name])

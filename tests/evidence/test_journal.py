@@ -12,7 +12,7 @@ import pytest
 from evidence import toy
 from typer.testing import CliRunner
 
-from gpuwitness.cli import app
+from gpuwitness.cli.commands import app
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.evidence.journal import Journal

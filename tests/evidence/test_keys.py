@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from gpuwitness.cli import app
+from gpuwitness.cli.commands import app
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.evidence import checkpoint, keys
 

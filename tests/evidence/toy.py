@@ -42,7 +42,6 @@ KIND = Kind(
     {"total": total, "rate": rate},
     decide,
 )
-LISTING = "evidence.toy:KIND"
 
 
 def write(path, *, simulated=False):

@@ -1,89 +1,77 @@
-"""The command line: one thin file a command. Each imports its work when called, so that --help is quick."""
+"""The entry point. Exit code 1 accuses a host, so nothing but the verdict `fail` may leave with it.
+
+Python and Typer both use that code for their own troubles. Until the guard stands, only the standard library
+is imported: a broken installation is such a trouble.
+"""
 
 import itertools
+import json
 import os
 import sys
 import traceback
-from typing import Annotated
+from typing import NoReturn
 
-import typer
+from gpuwitness.views import streams
 
-from gpuwitness.cli.demo import command as demo
-from gpuwitness.features.bench import cli as bench
-from gpuwitness.features.check import cli as check
-from gpuwitness.features.fleet import cli as fleet
-from gpuwitness.features.identity import cli as identify
-from gpuwitness.features.identity import cli_cards as cards
-from gpuwitness.features.identity import cli_leaks as leaks
-from gpuwitness.features.inspection import cli as inspect
-from gpuwitness.features.probe import cli as probe
-from gpuwitness.features.receipts import cli as predict
-from gpuwitness.features.receipts import cli_record as record
-from gpuwitness.features.receipts import cli_replay as replay
-from gpuwitness.features.report import cli as report
-from gpuwitness.features.verify import cli as verify
-from gpuwitness.features.verify import cli_compare as compare
-from gpuwitness.features.verify import cli_key as key
-from gpuwitness.features.verify import cli_seal as seal
-from gpuwitness.features.watch import cli as watch
-from gpuwitness.views import output
-
-app = typer.Typer(
-    help="Know what a GPU is and what it did, without trusting its owner and without owning one.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+_ERROR, _INTERRUPTED = 2, 130
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib import metadata
-
-        print("gpuwitness", metadata.version("gpuwitness"))
-        raise typer.Exit
-
-
-@app.callback()
-def root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
-    ] = False,
-) -> None:
-    """Exit codes: 0 pass, 1 fail, 2 error, 3 degraded, 4 inconclusive."""
-
-
-app.command()(demo.demo)
-app.command()(check.check)
-app.command()(identify.identify)
-app.add_typer(cards.app, name="cards")
-app.command()(leaks.leaks)
-app.command()(fleet.fleet)
-app.command()(bench.bench)
-app.command()(probe.probe)
-app.command()(inspect.inspect)
-app.command()(predict.predict)
-app.command()(record.record)
-app.command()(compare.compare)
-app.command()(replay.replay)
-app.command()(watch.watch)
-app.command()(verify.verify)
-app.command()(report.report)
-app.command()(seal.seal)
-app.command()(key.key)
-
-
-def main() -> None:
+def main() -> NoReturn:
     # Or else NumPy's import leaves a thread spinning on every core for a tenth of a second.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     arguments = sys.argv[1:]
     as_json = "--json" in itertools.takewhile("--".__ne__, arguments)
+    stdout = streams.guard()
+    code = _ERROR
     try:
-        sys.exit(app(arguments, "gpuwitness", standalone_mode=not as_json))
+        code = _exit_code(arguments, as_json)
+        sys.stdout.flush()
+        if stdout and (reason := stdout.lost):
+            code = _ERROR
+            print(f"error: Cannot write the result: {reason}.", file=sys.stderr)
+    except BaseException:  # Even telling of a crash has failed, as when memory has run out.
+        code = _ERROR
+    sys.exit(code)
+
+
+def _exit_code(arguments: list[str], as_json: bool) -> int:
+    try:
+        return _run(arguments, as_json)
+    except streams.Concluded as end:
+        return end.status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BaseException as error:
+        status = (error.code or 0) if isinstance(error, SystemExit) else None
+        if isinstance(status, int) and (status in (0, _ERROR) or 128 < status < 256):  # Or a signal's.
+            return status
+        traceback.print_exc()
+        _tell_of_crash(error, as_json)
+        return _ERROR
+
+
+def _run(arguments: list[str], as_json: bool) -> int:
+    import typer
+
+    from gpuwitness.cli import commands
+    from gpuwitness.views import output
+
+    try:
+        sys.exit(commands.app(arguments, "gpuwitness", standalone_mode=not as_json))
     except typer.TyperException as error:
         output.refuse("bad-usage", error.format_message(), as_json)
-    except Exception as error:
-        # Python's own exit code for a crash is 1, which here accuses a host.
-        traceback.print_exc()
-        output.refuse("internal-error", f"This is a bug in gpuwitness; please report it: {error!r}", as_json)
+
+
+def _tell_of_crash(error: BaseException, as_json: bool) -> None:
+    advice = (
+        "gpuwitness is not installed whole; install it again"
+        if isinstance(error, ImportError)
+        else "This is a bug in gpuwitness; please report it"
+    )
+    message = f"{advice}: {ascii(error)[:1000]}"
+    if not as_json:
+        print(f"error: {message}", file=sys.stderr)
+        return
+    finding = {"code": "internal-error", "message": message, "verdict": "error", "card": None}
+    result = {"verdict": "error", "simulated": False, "findings": [finding], "record": None, "claims": []}
+    print(json.dumps(result | {"signer": None, "recorded_verdict": None}))

@@ -74,3 +74,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     claims: tuple[Claim, ...] = ()
     signer: Signer | None = None
     """Only `verify` fills in `claims` and `signer`."""
+    recorded_verdict: Verdict | None = None
+    """Where the verdict would rest on an unknown signer's word: what it would be if they were trusted."""
+
+    @property
+    def figures_are_proven(self) -> bool:
+        return self.recorded_verdict is None

@@ -74,6 +74,14 @@ def public_key() -> str:
     return format_key(signing_key().public_key())
 
 
+def own_keys() -> frozenset[str]:
+    """This user's public key, if there is one that can be read. Reading a record makes none."""
+    with suppress(OSError, WitnessError):
+        if key_path().exists():
+            return frozenset({public_key()})
+    return frozenset()
+
+
 def _make_key(path: Path) -> None:
     pem = Ed25519PrivateKey.generate().private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()

@@ -1,13 +1,14 @@
 """What every command shares: its common options, progress on stderr, one result on stdout, the exit code."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
+
+from gpuwitness.views.streams import Concluded
 
 if TYPE_CHECKING:
     from gpuwitness.core.progress import Progress
@@ -19,6 +20,12 @@ PolicyFile = Annotated[Path | None, typer.Option("--policy", help="Thresholds, a
 Target = Annotated[
     str,
     typer.Argument(help='local, ssh://user@host:port, "ssh -p 2222 user@host", exec:COMMAND or sim:NAME.'),
+]
+Script = Annotated[Path, typer.Argument(help="A PyTorch script, as it is.", metavar="SCRIPT", readable=False)]
+Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own.", metavar="[-- ARGUMENTS]")]
+Keys = Annotated[
+    list[str] | None,
+    typer.Option("--key", help="Trust this signer, as well as yourself. May be repeated.", metavar="KEY"),
 ]
 Python = Annotated[str | None, typer.Option(help="The host's Python interpreter.", metavar="PATH")]
 Simulate = Annotated[
@@ -46,7 +53,7 @@ def progress_bar() -> Iterator["Progress"]:
 
         def update(task: str, done: int, total: int) -> None:
             if not console.is_terminal and task != bar.tasks[0].description:
-                write(sys.stderr, f"{task}\n")
+                print(task, file=sys.stderr)
             bar.update(row, description=task, completed=done, total=total)
 
         yield update
@@ -63,7 +70,7 @@ def run(job: Callable[["Progress"], "Result"], as_json: bool) -> NoReturn:
     except WitnessError as error:
         result = Result(verdict=error.verdict, findings=(error.finding,))
     except KeyboardInterrupt as interrupt:
-        write(sys.stderr, " ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]) + "\n")
+        print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         raise
     finish(result, as_json)
 
@@ -74,26 +81,11 @@ def refuse(code: str, message: str, as_json: bool) -> NoReturn:
     finish(Result(verdict=Verdict.ERROR, findings=(Finding(code, message, Verdict.ERROR),)), as_json)
 
 
-def write(stream: TextIO, text: str) -> OSError | None:
-    """Typer would turn a failure into exit code 1, which accuses a host."""
-    try:
-        stream.write(text)
-        stream.flush()
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or else Python tries again as it ends.
-        return error
-    return None
-
-
 def finish(result: "Result", as_json: bool) -> NoReturn:
     import msgspec
 
-    from gpuwitness.core.verdict import Verdict
     from gpuwitness.views.terminal import rendered
 
     stream, text = (sys.stdout, f"{msgspec.json.encode(result).decode()}\n") if as_json else rendered(result)
-    # A reader that has seen enough, as `head` does, changes no verdict.
-    if (error := write(stream, text)) and not isinstance(error, BrokenPipeError):
-        write(sys.stderr, f"error: Cannot write the result: {error.strerror}.\n")
-        sys.exit(Verdict.ERROR.exit_code)
-    sys.exit(result.verdict.exit_code)
+    stream.write(text)
+    raise Concluded(result.verdict.exit_code)

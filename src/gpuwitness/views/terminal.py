@@ -1,7 +1,7 @@
 """Results in a terminal. Only `Text` reaches the console, so a host's words are never read as markup."""
 
 import functools
-import importlib
+import importlib.util
 import sys
 from collections.abc import Iterable
 from typing import TextIO
@@ -20,23 +20,6 @@ _COLOURS = {
     Verdict.INCONCLUSIVE: "magenta",
 }
 _MESSAGE_CHARS = 4000
-# The module that registers each kind of result's details. It is imported only when one is shown.
-_VIEWS = {
-    **dict.fromkeys(("BenchResult", "Differential", "OwnResult"), "gpuwitness.features.bench.view"),
-    "CheckResult": "gpuwitness.features.check.view",
-    "Audit": "gpuwitness.features.receipts.view",
-    "Comparison": "gpuwitness.features.receipts.view",
-    "DemoResult": "gpuwitness.cli.demo.view",
-    "CardsResult": "gpuwitness.features.identity.view",
-    "Evaluation": "gpuwitness.features.identity.view",
-    "IdentifyResult": "gpuwitness.features.identity.view",
-    "Inspection": "gpuwitness.features.inspection.view",
-    "LeaksResult": "gpuwitness.features.identity.view",
-    "WatchResult": "gpuwitness.features.watch.view",
-    "FleetResult": "gpuwitness.features.fleet.view",
-    "ProbeResult": "gpuwitness.features.probe.view",
-    "ReceiptResult": "gpuwitness.features.receipts.view",
-}
 
 
 def badge(verdict: Verdict) -> Text:
@@ -50,8 +33,12 @@ def details(result: Result) -> Iterable[RenderableType]:
 
 
 def view(result: Result) -> Iterable[RenderableType]:
-    if module := _VIEWS.get(type(result).__name__):
-        importlib.import_module(module)
+    """A result's details are registered by the `view.py` of its package, or of one above that."""
+    package = type(result).__module__
+    while package := package.rpartition(".")[0]:
+        if hasattr(sys.modules.get(package), "__path__") and importlib.util.find_spec(f"{package}.view"):
+            importlib.import_module(f"{package}.view")
+            break
     return details(result)
 
 

@@ -58,7 +58,7 @@ def test_a_mistake_gets_advice_and_exit_2(arguments, advice, tmp_path):
 
 
 def test_a_bug_never_exits_as_fail(monkeypatch):
-    monkeypatch.setattr("gpuwitness.api.connect", None)
+    monkeypatch.setattr("gpuwitness.features.check.api.connect", None)
     ran = gpuwitness("check", "sim:honest", "--json")
     assert (ran.code, ran.json["findings"][0]["code"]) == (2, "internal-error")
 

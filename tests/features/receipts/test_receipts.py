@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 
 import gpuwitness
 from gpuwitness import WitnessError
-from gpuwitness.cli import app
+from gpuwitness.cli.commands import app
 from gpuwitness.core.verdict import Finding
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.features.receipts import inputs, receipt

@@ -1,9 +1,8 @@
 import pytest
-from evidence import toy
 
-from gpuwitness.features.verify.kinds import KINDS
+from gpuwitness import features
 
 
 @pytest.fixture
 def toy_kind(monkeypatch):
-    monkeypatch.setitem(KINDS, "toy", toy.LISTING)
+    monkeypatch.setattr(features, "FEATURES", [*features.FEATURES, "toy_feature"])

@@ -1,11 +1,10 @@
 import pytest
-from evidence import toy
 
-from gpuwitness.features.verify.kinds import KINDS
+from gpuwitness import features
 
 
 @pytest.fixture(scope="module", autouse=True)
 def toy_kind():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(KINDS, "toy", toy.LISTING)
+        patch.setattr(features, "FEATURES", [*features.FEATURES, "toy_feature"])
         yield

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from gpuwitness.cli import app
+from gpuwitness.cli.commands import app
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.policy import Policy
 from gpuwitness.core.verdict import Verdict
 from gpuwitness.evidence import keys
-from gpuwitness.features.verify.kinds import KINDS, kind_named
+from gpuwitness.features import kind_named, kinds
 from gpuwitness.features.verify.steps import verify
 
 SAMPLE = toy.SAMPLES / "format-1.gwr"
@@ -167,7 +167,7 @@ def test_what_this_machine_cannot_read_is_an_error_and_not_a_failure(scratch, mo
 
 
 def test_every_listed_kind_bears_its_name():
-    assert [kind_named(name).name for name in KINDS] == list(KINDS)
+    assert [kind_named(name).name for name in kinds()] == kinds()
 
 
 def command(*arguments):

@@ -16,13 +16,13 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.evidence import keys
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.record import open_record
+from gpuwitness.features import kind_named
 from gpuwitness.features.bench import observations as bench
 from gpuwitness.features.bench import plan
 from gpuwitness.features.bench.own import Own
 from gpuwitness.features.check.rounds import Commit, Opening
 from gpuwitness.features.probe.kind import Request
 from gpuwitness.features.verify import steps
-from gpuwitness.features.verify.kinds import kind_named
 from gpuwitness.features.watch.answers import Attempt, Round
 from gpuwitness.features.watch.settings import read_settings
 from gpuwitness.worker.bench import layout

@@ -4,12 +4,12 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuwitness.api import check
 from gpuwitness.cli.demo.view import DemoResult, Step
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.home import temporary_home
 from gpuwitness.core.progress import Progress
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
+from gpuwitness.features.check.api import check
 from gpuwitness.features.receipts.commands import replay
 from gpuwitness.features.receipts.receipt import read_receipt
 from gpuwitness.features.verify.steps import verify
@@ -22,6 +22,7 @@ _CHEATS = {
     "bad-memory": ("A card with one bad bit of memory", Verdict.FAIL),
 }
 _SAMPLES = Path(__file__).with_name("samples")
+_SIGNERS = _SAMPLES / "signers.pub"
 _TASK, _STEPS = "Checking records and simulated hosts", 4 + len(_CHEATS)
 
 
@@ -53,7 +54,7 @@ def _steps(folder: Path) -> Iterator[Step]:
         return f"gpuwitness check sim:{name}", check(f"sim:{name}", out=folder / f"{name}.gwr")
 
     def record(path: Path) -> tuple[str, Result]:
-        return f"gpuwitness verify {path.name}", verify(path)
+        return f"gpuwitness verify {path.name} --key {_SIGNERS.name}", verify(path, key=_SIGNERS)
 
     real, changed, receipt = _SAMPLES / "check.gwr", folder / "changed.gwr", _SAMPLES / "receipt.gwr"
     yield Step("A real card's record, with every opened answer computed again", Verdict.PASS, *record(real))

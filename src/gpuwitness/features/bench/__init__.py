@@ -1,1 +1,12 @@
 """Benchmarks whose figures carry their witnesses. docs/bench.md specifies them."""
+
+from gpuwitness.features import Feature, Records
+
+FEATURE = Feature(
+    commands={"bench": "cli:bench"},
+    public={"bench": "api:bench", "Witness": "own:Witness"},
+    records={
+        "bench": Records("kind:BENCH", "page:sections", compare="stored:compare_benchmarks"),
+        "products": Records("own:PRODUCTS", "page:own_sections"),
+    },
+)

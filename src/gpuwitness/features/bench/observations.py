@@ -27,6 +27,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     soak_s: Annotated[float, msgspec.Meta(ge=0, le=limits.SOAK_S)] = 0
     source_sha256: Hash | None = None
     """Of the record that is being rebuilt."""
+    unknown_signer: Text | None = None
+    """That record's key, if whoever rebuilt it did not trust that key."""
 
 
 class Environment(msgspec.Struct, frozen=True):

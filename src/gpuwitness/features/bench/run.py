@@ -53,6 +53,7 @@ class Source(msgspec.Struct, frozen=True):
     sha256: str
     simulated: bool
     traces: Sequence[Trace]
+    unknown_signer: str | None = None
 
 
 def run_bench(
@@ -80,6 +81,7 @@ def run_bench(
         workloads=() if soak_s else tuple(workloads),
         soak_s=soak_s,
         source_sha256=source.sha256 if source else None,
+        unknown_signer=source.unknown_signer if source else None,
     )
     with Journal(out, BENCH, simulated=session.simulated) as journal:
         progress("Starting the cards", 0, 1)
@@ -103,7 +105,13 @@ def rebuild_on_cpu(
 ) -> BenchResult:
     with Journal(out, BENCH, simulated=source.simulated) as journal:
         journal.observe(
-            "request", Request(target=CPU, code_sha256=code_sha256(), source_sha256=source.sha256)
+            "request",
+            Request(
+                target=CPU,
+                code_sha256=code_sha256(),
+                source_sha256=source.sha256,
+                unknown_signer=source.unknown_signer,
+            ),
         )
         for done, (trace, entry) in enumerate(
             zip(source.traces, _copy_earlier(journal, source), strict=True)

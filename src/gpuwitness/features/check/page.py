@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuwitness.evidence.record import Record
 from gpuwitness.features.check.results import CardResult, CheckResult
-from gpuwitness.features.check.view import FIGURES, rows
+from gpuwitness.features.check.view import FIGURES, heading, rows
 from gpuwitness.views.page_parts import Cell, Figure, Section, table
 
 _NAMES = {title: name for name, (title, _) in FIGURES.items()}
@@ -14,14 +14,17 @@ def sections(result: CheckResult, record: Record) -> Iterator[Section]:
     yield Section(
         f"Host: {result.target}",
         "Each card was given fresh work, and a CPU redid a random sample of its answers to the bit. "
-        "A proven figure is a lower bound. A claimed one is the catalog's for that model.",
+        "A proven figure is a lower bound. A claimed one is the catalog's for that model."
+        if result.figures_are_proven
+        else "The recorded figures are the word of an unknown signer, who needed no card to make them. "
+        "A claimed one is the catalog's for that model.",
     )
     for card in result.cards:
         yield Section(
             f"Card {card.index}: {card.name}",
             " ".join(_caption(card)),
             card.verdict,
-            table(("", "Claimed", "Proven", "Share"), _rows(card)),
+            table(("", "Claimed", heading(result), "Share"), _rows(card)),
         )
 
 

@@ -20,6 +20,10 @@ FIGURES = {
 }
 
 
+def heading(result: CheckResult) -> str:
+    return "Proven" if result.figures_are_proven else "Recorded"
+
+
 def rows(card: CardResult) -> Iterator[tuple[str, str, str, str]]:
     """Each figure's title, what was claimed, what was proven, and the share of the claim that this is."""
     for name, (title, form) in FIGURES.items():
@@ -40,7 +44,7 @@ def _(result: CheckResult) -> Iterator[RenderableType]:
         held_to = f", held to {card.model}" if card.model else ""
         yield Text.assemble(f"\nCard {card.index}: {card.name}{held_to}: ", badge(card.verdict))
         table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
-        for title in ("Claimed", "Proven", ""):
+        for title in ("Claimed", heading(result), ""):
             table.add_column(title, justify="right")
         for row in rows(card):
             table.add_row(*map(Text, row))

@@ -5,13 +5,12 @@ from typing import Annotated
 import typer
 
 import gpuwitness
-from gpuwitness.features.receipts.cli import Arguments, Script
 from gpuwitness.views import output
 
 
 def inspect(
-    script: Script,
-    arguments: Arguments = None,
+    script: output.Script,
+    arguments: output.Arguments = None,
     steps: Annotated[int, typer.Option(help="Follow this many optimizer steps.", metavar="N")] = 2,
     as_json: output.Json = False,
 ) -> None:

@@ -20,9 +20,23 @@ from gpuwitness.features.probe.black_box import Declined, Floats, Job
 from gpuwitness.features.probe.kind import PROBE, ProbeResult, Request, decide
 from gpuwitness.features.probe.recover import CALLS, ROUND_TRIPS, Calls, recover
 from gpuwitness.hosts.inventory import take_inventory
-from gpuwitness.hosts.session import VERIFIER_CODES, Refused, Session
+from gpuwitness.hosts.session import VERIFIER_CODES, Refused, Session, connect
 
 STEPS = ROUND_TRIPS + 2
+
+
+def probe(
+    target: str = "local",
+    *,
+    out: str | os.PathLike[str] | None = None,
+    python: str | None = None,
+    simulate: str | None = None,
+    progress: Progress = silent,
+) -> ProbeResult:
+    """Recovers how a host's first card adds, and writes a signed record with a profile file beside it."""
+    progress("Reaching the host", 0, STEPS)
+    with connect(target, python=python, simulate=simulate) as session:
+        return run_probe(session, out=out, progress=progress)
 
 
 def run_probe(

@@ -10,7 +10,7 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Claim, Label, Result
 from gpuwitness.evidence.entries import Entry
 from gpuwitness.evidence.record import Record
-from gpuwitness.features.verify.kinds import kind_named
+from gpuwitness.features import kind_named
 
 
 class Ground(msgspec.Struct, frozen=True):

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import os
-import pkgutil
 import shlex
 import zipfile
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpuwitness import features
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.files import write_whole
@@ -24,18 +24,6 @@ from gpuwitness.evidence.record import Record, open_record
 from gpuwitness.features.report.claims import opened_claims
 from gpuwitness.features.verify.steps import verify
 from gpuwitness.views.page_parts import Section, template
-
-# What a kind of result adds to the view that every record has: a function of the result and the record.
-_SECTIONS = {
-    "BenchResult": "bench.page:sections",
-    "CheckResult": "check.page:sections",
-    "IdentifyResult": "identity.page:identify_sections",
-    "LeaksResult": "identity.page:leaks_sections",
-    "OwnResult": "bench.page:own_sections",
-    "ProbeResult": "identity.page:probe_sections",
-    "ReceiptResult": "receipts.page:sections",
-    "WatchResult": "watch.page:sections",
-}
 
 
 def report(
@@ -89,7 +77,7 @@ def _noted(result: Result, note: Finding) -> Result:
 
 
 def _predicate(record: Record, result: Result, policy: Policy) -> dict[str, object]:
-    told = ("verdict", "simulated", "findings", "claims", "signer")
+    told = ("verdict", "simulated", "findings", "claims", "signer", "recorded_verdict")
     return {name: getattr(result, name) for name in told} | {
         "kind": record.kind,
         "started": record.opening.started,
@@ -124,5 +112,6 @@ def _page(record: Record, result: Result, policy: Policy, sha256: str) -> str:
 
 
 def _sections(result: Result, record: Record) -> Iterable[Section]:
-    home = _SECTIONS.get(type(result).__name__)
-    return pkgutil.resolve_name(f"gpuwitness.features.{home}")(result, record) if home else ()
+    """A record that was cut short before it could be decided has only a bare result."""
+    page = features.page_of(record.kind)
+    return page(result, record) if page and type(result) is not Result else ()

@@ -1,4 +1,4 @@
-"""gpuwitness verify"""
+"""gpuwitness verify, seal and key"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,7 +18,7 @@ def verify(
         list[str] | None,
         typer.Option(
             "--key",
-            help="Trust this signer: what `gpuwitness key` prints, or a file of such lines. May be repeated.",
+            help="Its signer: what `gpuwitness key` prints, or a file of such lines. By default, you.",
             metavar="KEY",
         ),
     ] = None,
@@ -47,3 +47,32 @@ def verify(
         )
 
     output.run(job, as_json)
+
+
+def seal(
+    journal: Annotated[
+        Path, typer.Argument(help="A folder named *.gwr.journal.", metavar="JOURNAL", readable=False)
+    ],
+    out: output.Out = None,
+    as_json: output.Json = False,
+) -> None:
+    """Make a record of the journal that a killed run left."""
+    from gpuwitness.evidence.sealing import seal_leftover
+
+    output.run(lambda progress: seal_leftover(journal, out), as_json)
+
+
+def key(as_json: output.Json = False) -> None:
+    """Print your public key, which readers give to `verify --key`."""
+    from gpuwitness.core.errors import WitnessError
+    from gpuwitness.core.verdict import Result, Signer, Verdict
+    from gpuwitness.evidence.keys import public_key
+
+    try:
+        public = public_key()
+    except WitnessError as error:
+        output.finish(Result(verdict=error.verdict, findings=(error.finding,)), as_json)
+    if as_json:
+        output.finish(Result(verdict=Verdict.PASS, signer=Signer(public, trusted=True)), as_json)
+    # The key alone, so that `gpuwitness key > mine.pub` makes a file for --key.
+    print(public)

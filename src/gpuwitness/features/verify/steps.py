@@ -1,7 +1,7 @@
 """Verification, in the steps and the order of docs/record-format.md."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike, fspath
 
@@ -15,11 +15,11 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Claim, Finding, Label, Result, Signer, Verdict, verdict_of, worst
 from gpuwitness.evidence.archive import too_large, too_much_work
 from gpuwitness.evidence.entries import Altered, Entry, canonical, follow
-from gpuwitness.evidence.keys import KeySource, trusted_keys
 from gpuwitness.evidence.kinds import Kind
 from gpuwitness.evidence.record import Record, open_record
+from gpuwitness.evidence.trust import Keys, Trust
+from gpuwitness.features import kind_named
 from gpuwitness.features.verify.compare import with_weights
-from gpuwitness.features.verify.kinds import kind_named
 
 # Work that was counted may read what it works on, such as one matrix in many products.
 _READ_BYTES_A_S = 256 * limits.MIB
@@ -28,7 +28,7 @@ _READ_BYTES_A_S = 256 * limits.MIB
 def verify(
     path: str | PathLike[str],
     *,
-    key: KeySource | Iterable[KeySource] | None = None,
+    key: Keys | Trust = None,
     policy: Policy | str | PathLike[str] | None = None,
     allow_simulated: bool = False,
     weights: str | PathLike[str] | None = None,
@@ -37,8 +37,9 @@ def verify(
     """Checks a record and decides again under the reader's policy.
 
     An altered record gives a result whose verdict is `fail`; an unreadable one raises `WitnessError`.
+    An intact one is `inconclusive` unless its signer is this user or is given in `key`.
     """
-    keys = None if key is None else trusted_keys(key)
+    trust = key if isinstance(key, Trust) else Trust.only(key)
     thresholds = policy if isinstance(policy, Policy) else load_policy(policy)
     simulated = False
     try:
@@ -46,33 +47,32 @@ def verify(
         with open_record(path, progress) as record:
             simulated = record.simulated
             kind = kind_named(record.kind)
-            signer = Signer(record.signer, trusted=record.signer in (keys or ()))
+            signer = trust.signer(record)
             # Step 5: every reduction and claim.
             if not signer.trusted:
                 _limit_work(record, kind)
             claims = _redo(record, kind, signer, progress)
             # Step 6: the kind's verdict.
             result = _decide(record, kind, thresholds)
-            if weights is not None:
-                result = with_weights(result, record, weights)
+            # Step 7: what the record's standing allows.
+            refused_as_simulated = simulated and not allow_simulated
+            standing = (_intact(record, claims), *_standing(record, refused_as_simulated))
+            verdict = Verdict.INCONCLUSIVE if refused_as_simulated else result.verdict
+            result = msgspec.structs.replace(
+                result,
+                verdict=worst([verdict, verdict_of(standing)]),
+                simulated=simulated,
+                findings=(*result.findings, *standing),
+                record=fspath(path),
+                claims=claims,
+                signer=signer,
+            )
+            result = trust.applied(result, record)
+            return result if weights is None else with_weights(result, record, weights)
     except Altered as error:
         return Result(
             verdict=Verdict.FAIL, simulated=simulated, findings=(error.finding,), record=fspath(path)
         )
-
-    # Step 7: what the record's standing allows.
-    refused_as_simulated = simulated and not allow_simulated
-    standing = (_intact(record, claims), *_standing(record, signer, keys is not None, refused_as_simulated))
-    verdict = Verdict.INCONCLUSIVE if refused_as_simulated else result.verdict
-    return msgspec.structs.replace(
-        result,
-        verdict=worst([verdict, verdict_of(standing)]),
-        simulated=simulated,
-        findings=(*result.findings, *standing),
-        record=fspath(path),
-        claims=claims,
-        signer=signer,
-    )
 
 
 def _limit_work(record: Record, kind: Kind) -> None:
@@ -153,9 +153,7 @@ def _intact(record: Record, claims: tuple[Claim, ...]) -> Finding:
     return Finding("intact", message + (f" Claims: {labels}; --json lists them." if claims else ""))
 
 
-def _standing(
-    record: Record, signer: Signer, key_given: bool, refused_as_simulated: bool
-) -> Iterator[Finding]:
+def _standing(record: Record, refused_as_simulated: bool) -> Iterator[Finding]:
     if not record.complete:
         message = "The run was cut short, so this record cannot pass; run it again."
         yield Finding("incomplete", message, Verdict.INCONCLUSIVE)
@@ -164,17 +162,6 @@ def _standing(
             "This record is of a simulation and shows nothing of a real card; --allow-simulated accepts it."
         )
         yield Finding("simulated", message, Verdict.INCONCLUSIVE)
-    if signer.trusted:
-        return
-    if key_given:
-        # Whoever alters a record can sign it anew, so only the key tells the two apart.
-        message = "The checkpoint was signed by another key than the one given with --key."
-        yield Finding("wrong-signer", message, Verdict.FAIL)
-    else:
-        message = (
-            "The signer is not trusted, so times and rates are only reported; give their key with --key."
-        )
-        yield Finding("untrusted-signer", message)
 
 
 def _foreign(kind: Kind, entry: Entry) -> Altered:

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import gpuwitness
-from gpuwitness.cli import app
+from gpuwitness.cli.commands import app
 from gpuwitness.features.receipts.receipt import Saved, read_receipt
 from gpuwitness.features.receipts.segments import resume, sampling, store
 from gpuwitness.runtime.backends.cpu import Cpu
