@@ -1,25 +1,34 @@
-"""Adds what dies.py wrote to the shipped population, and scores its `index_add_` variants. Needs no card."""
+"""Adds what dies.py wrote to our readings, makes the shipped population of them, and scores `index_add_`."""
 
 import argparse
+import lzma
 from collections import defaultdict
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from gpuwitness.core.files import write_whole
 from gpuwitness.features.identity import leaks, matching, population
 
+READINGS = Path(__file__).with_name("readings") / "hoppers.jsonl.xz"
 
-def add(folders, destination):
-    present = {each.reading.id for each in population.read_file(destination)}
+
+def whole_readings():
+    lines = lzma.decompress(READINGS.read_bytes()).splitlines()
+    return [msgspec.json.decode(line, type=population.Labelled) for line in lines]
+
+
+def add(folders):
+    kept = {each.reading.id: each for each in whole_readings()}
     for each in (each for folder in folders for each in population.read_file(folder / "readings.jsonl")):
-        simulated = each.reading.simulated and destination.samefile(population.SHIPPED)
-        if reason := "It is simulated." if simulated else matching.flaw(each.reading):
+        if reason := "It is simulated." if each.reading.simulated else matching.flaw(each.reading):
             print(f"Left out a reading of {each.card}. {reason}")
-        elif each.reading.id not in present:
-            present.add(each.reading.id)
-            with destination.open("ab") as file:
-                file.write(each.line())
-    print(f"{destination} holds {len(present)} readings; `gpuwitness cards evaluate` scores them.")
+        else:
+            kept.setdefault(each.reading.id, each)
+    write_whole(READINGS, [lzma.compress(b"".join(each.line() for each in kept.values()))])
+    write_whole(population.SHIPPED, [population.to_ship(kept.values())])
+    print(f"{len(kept)} readings ship; `gpuwitness cards evaluate` scores them.")
 
 
 def score_passive(folders):
@@ -43,9 +52,7 @@ def score_passive(folders):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--to", type=Path, default=population.SHIPPED, help="another population file")
+    parser.add_argument("folders", type=Path, nargs="*")
     given = parser.parse_args()
-    given.to.touch()
-    add(given.folders, given.to)
+    add(given.folders)
     score_passive(given.folders)

@@ -96,7 +96,8 @@ def main():
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     path = given.out / "forgeries.jsonl"
-    victims = [each for file in given.score or [population.SHIPPED] for each in population.read_file(file)]
+    victims = [each for file in given.score or () for each in population.read_file(file)]
+    victims = victims or population.reference(simulated=False)
     if given.rehearse:
         from gpuwitness.hosts.sim.dies import modelled_body
 

@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from stored import verify_stored
 
 import gpuwitness
 from gpuwitness.features.receipts.receipt import read_receipt
@@ -37,7 +38,7 @@ def named(path):
 @pytest.mark.parametrize("path", RECORDS, ids=named)
 def test_a_real_cards_record_gets_its_verdict(path):
     verdict, code = DUE[path.stem.rpartition("-")[0]]
-    result = gpuwitness.verify(path)
+    result = verify_stored(path)
     assert (result.verdict, result.simulated) == (verdict, False)
     assert {code, "intact"} <= {finding.code for finding in result.findings}
 
@@ -47,13 +48,13 @@ def test_the_examples_stay_small():
 
 
 def test_a_real_card_was_found_again():
-    (card,) = gpuwitness.verify(EXAMPLES / "records" / "identify-h200.gwr").cards
+    (card,) = verify_stored(EXAMPLES / "records" / "identify-h200.gwr").cards
     assert (card.identity.outcome, card.identity.readouts["lost_cycles"]) == ("same-card", 0.984)
 
 
 def test_one_real_card_shows_that_an_operator_varies_and_three_that_it_identifies():
     paths = sorted((EXAMPLES / "leaks").glob("*.gwr"))
-    alone = gpuwitness.verify(paths[0])
+    alone = verify_stored(paths[0])
     assert (alone.verdict, alone.simulated, alone.operators[0].stock.shown) == ("pass", False, "varies")
     pooled = runpy.run_path(str(EXAMPLES.with_name("benchmarks") / "leaks.py"))["pooled"](paths, False)
     identifying = [each.name for each in pooled.operators if each.stock.shown == "identifies"]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from stored import verify_stored
 
 import gpuwitness
 from gpuwitness.arithmetic import designs
@@ -76,7 +77,7 @@ def test_a_rival_design_under_another_name_proves_no_arithmetic(forge):
 
 
 def test_a_record_of_the_first_version_still_verifies():
-    result = gpuwitness.verify(Path(__file__).with_name("samples") / "check-1.gwr", allow_simulated=True)
+    result = verify_stored(Path(__file__).with_name("samples") / "check-1.gwr")
     assert (result.verdict, result.cards[0].proven.arithmetic) == ("pass", "hopper")
 
 

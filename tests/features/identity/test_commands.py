@@ -1,8 +1,10 @@
 import lzma
+import re
 import signal
 import sqlite3
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 from command import gpuwitness as run
 from msgspec.structs import replace
+from stored import verify_stored
 
 import gpuwitness
 from gpuwitness.core.refusal import Refusal
@@ -23,7 +26,7 @@ from gpuwitness.features.identity.store import open_store
 from gpuwitness.hosts.sim import dies
 from gpuwitness.hosts.sim.card import Card
 
-SAMPLE = Path(__file__).parent / "samples" / "reading-1.jsonl"
+SAMPLE = Path(__file__).parent / "samples" / "readings-1.jsonl"
 
 
 def outcomes(result):
@@ -38,13 +41,51 @@ def enrolled(*flags):
     return run("cards", "list", "--json", *flags).json["cards"]
 
 
-def test_a_record_does_not_tell_of_unrelated_cards(own_home):
-    first = gpuwitness.identify("sim:honest@secret-place")
-    run("cards", "name", first.cards[0].identity.id, "secret name", "--simulated")
-    with open_record(gpuwitness.identify("sim:honest@elsewhere").record) as record:
-        (known,) = record.entries("known")
-    assert first.cards[0].identity.id in str(known.value)
-    assert "secret" not in str(known.value)
+def text_of(path):
+    with zipfile.ZipFile(path) as record:
+        return record.read("log.jsonl").decode()
+
+
+def public(result):
+    """What a reader of the record must be told too."""
+    said = [(card.identity.outcome, card.identity.id, card.identity.same_as) for card in result.cards]
+    return said, {(each.code, each.verdict) for each in result.findings}
+
+
+def verified_alike(live):
+    again = gpuwitness.verify(live.record, allow_simulated=True)
+    (said, findings), (said_again, findings_again) = public(live), public(again)
+    return (again.verdict, said_again) == (live.verdict, said) and findings <= findings_again
+
+
+def test_a_record_does_not_tell_of_unrelated_cards():
+    first = gpuwitness.identify("sim:honest@one")
+    second = gpuwitness.identify("sim:honest@two")
+    assert second.cards[0].identity.score < 0.84
+    assert first.cards[0].identity.id not in text_of(second.record)
+    assert verified_alike(second)
+
+
+@pytest.mark.parametrize("command", [gpuwitness.identify, gpuwitness.check])
+def test_only_the_verifier_sees_its_names_and_other_targets(rent, command):
+    cards = gpuwitness.identify("sim:honest-8").cards
+    for card in cards[:2]:
+        run("cards", "name", card.identity.id, f"secret {card.index}", "--simulated")
+    found, swapped = command(rent(Card(die=0))), command(rent(Card(die=1)))
+    assert (found.cards[0].identity.name, found.cards[0].identity.last_target) == ("secret 0", "sim:honest-8")
+    assert ["secret 0" in each.message for each in swapped.findings if each.code == "swapped"] == [True]
+    for live in (found, swapped):
+        assert not re.search("secret|honest-8", text_of(live.record))
+        assert verified_alike(live)
+
+
+def test_a_fleets_folder_holds_no_name_or_other_target(tmp_path):
+    card = gpuwitness.identify("sim:far-away@m").cards[0].identity.id
+    run("cards", "name", card, "secret", "--simulated")
+    Path("hosts.txt").write_text("sim:honest@m")
+    gpuwitness.fleet("hosts.txt", quick=True, out="out")
+    results = Path("out", "results.jsonl").read_text()
+    assert (card in results, re.search("secret|far-away", results)) == (True, None)
 
 
 def test_a_card_is_new_then_known_by_name_and_never_in_the_real_database(own_home):
@@ -62,7 +103,7 @@ def test_a_card_is_new_then_known_by_name_and_never_in_the_real_database(own_hom
     assert run("cards", "forget", "old [B]faithful", "--simulated").code == 0
     assert not enrolled("--simulated")
     for live in (first, again):
-        assert gpuwitness.verify(live.record, allow_simulated=True).cards == live.cards
+        assert verified_alike(live)
 
 
 def test_one_die_shown_eight_times():
@@ -142,6 +183,7 @@ def test_a_broken_database_leaves_a_check_passing_and_is_left_alone(own_home):
     result = gpuwitness.check("sim:honest")
     assert result.verdict == "pass"
     assert str(path) in result.cards[0].identity.reason
+    assert (str(own_home) in text_of(result.record), verified_alike(result)) == (False, True)
     assert run("cards", "list", "--simulated").code == 2
     assert path.read_text() == "not a database" * 99
 
@@ -170,7 +212,7 @@ def test_a_model_with_no_population_is_told_once_enough_are_enrolled(rent):
 
 
 def test_cards_with_one_floor_plan_are_parted_and_the_doubt_is_said(rent, monkeypatch):
-    modelled, plan = dies.modelled_body, slice(2 * (2 * 4096 + 4 * 132), body_bytes(132, probe=1))
+    modelled, plan = dies.modelled_body, slice(2 * (2 * 4096 + 4 * 132), body_bytes(132) - 2 * 2 * 10 * 132)
 
     def with_one_plan(die, *rest):
         body = bytearray(modelled(die, *rest))
@@ -186,6 +228,8 @@ def test_cards_with_one_floor_plan_are_parted_and_the_doubt_is_said(rent, monkey
     again = gpuwitness.identify(rent(*(Card(name="Z", die=die) for die in (0, 1, 2, 7))))
     assert outcomes(again) == ["same-card"] * 3 + ["new-card"]
     assert ["Heat can" in each.message for each in again.findings if each.code == "swapped"] == [True]
+    twice = gpuwitness.identify(rent(*[Card(name="Z", die=0)] * 2))
+    assert (twice.verdict, "one-die" in codes(twice)) == ("inconclusive", True)
 
 
 def test_a_busy_card_is_not_enrolled():
@@ -211,15 +255,43 @@ def test_export_and_import_however_the_file_was_saved(tmp_path, monkeypatch):
     assert gpuwitness.identify("sim:honest-8").cards[3].identity.name == "Zoë"
 
 
-def test_version_1_of_the_file_still_reads():
-    (each,) = population.read_file(SAMPLE)
-    assert each.line() == SAMPLE.read_bytes()
-    assert each.reading.traits().shape == (512 + 2 * 4,)
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_name("readings-1-probe-1.jsonl")])
+def test_version_1_of_the_file_still_reads_whole(sample):
+    (each,) = population.read_file(sample)
+    assert run("cards", "import", sample).code == 0
+    run("cards", "export", "again", *["--simulated"] * each.reading.simulated)
+    assert Path("again").read_bytes() == sample.read_bytes()
 
 
-@pytest.mark.parametrize("sample", ["identify-1.gwr", "identify-1-probe-2.gwr"])
-def test_version_1_of_the_record_still_verifies(sample):
-    result = gpuwitness.verify(SAMPLE.with_name(sample), allow_simulated=True)
+def test_a_killed_export_leaves_nothing_that_imports(tmp_path):
+    gpuwitness.identify("sim:honest-8")
+    program = """
+import itertools, os, pathlib
+from gpuwitness.features.identity import cards, store
+whole = store.Store.labelled
+def dying(self):
+    yield from itertools.islice(whole(self), 5)
+    os.kill(os.getpid(), 9)
+store.Store.labelled = dying
+cards.export(pathlib.Path("backup"), True)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == -signal.SIGKILL
+    (draft,) = tmp_path.glob(".gpuwitness-*/*")
+    assert draft.stat().st_size > 100_000
+    assert (Path("backup").exists(), run("cards", "import", draft).code) == (False, 2)
+
+
+def test_an_import_says_what_it_left_out():
+    card = gpuwitness.identify("sim:honest").cards[0].identity.id
+    run("cards", "export", "a", "--simulated")
+    Path("b").write_text(Path("a").read_text().replace(card, "f" * 12))
+    assert (
+        f"card {card} has it already" in run("cards", "import", "b", "--json").json["findings"][0]["message"]
+    )
+
+
+def test_version_1_of_the_record_still_verifies():
+    result = verify_stored(SAMPLE.with_name("identify-1.gwr"))
     assert (result.verdict, outcomes(result), result.cards[0].identity.name) == ("pass", ["same-card"], "Zoë")
 
 
@@ -229,11 +301,13 @@ def restore(home, sample):
 
 
 def test_a_card_enrolled_under_another_probe_is_kept_and_neither_new_nor_swapped(own_home, rent):
-    restore(own_home, "cards-1.sqlite.xz")
+    restore(own_home, "cards-1-probe-1.sqlite.xz")
     result = gpuwitness.identify(rent(Card(die=1)))
     assert (outcomes(result), "another version" in result.cards[0].identity.reason) == (["cannot-tell"], True)
     assert gpuwitness.verify(result.record, allow_simulated=True).cards == result.cards
     assert "(probe 1)" in " ".join(run("cards", "list", "--simulated").out.split())
+    run("cards", "export", "kept", "--simulated")
+    assert [(each.name, each.reading.probe) for each in population.read_file("kept")] == [("Zoë", 1)]
     refused = run("cards", "enroll", result.record, "--name", "Zoë", "--json")
     assert "forget that card first" in refused.json["findings"][0]["message"]
     assert run("cards", "enroll", result.record).code == 0
@@ -245,7 +319,7 @@ def test_a_card_enrolled_under_another_probe_is_kept_and_neither_new_nor_swapped
 
 
 def test_one_die_shown_eight_times_is_seen_beside_a_card_of_another_probe(own_home):
-    restore(own_home, "cards-1.sqlite.xz")
+    restore(own_home, "cards-1-probe-1.sqlite.xz")
     result = gpuwitness.identify("sim:one-as-eight")
     assert [card.identity.same_as for card in result.cards] == [None] + [0] * 7
     assert codes(result) >= {"one-die", "cannot-tell"}
@@ -255,7 +329,7 @@ def test_one_die_shown_eight_times_is_seen_beside_a_card_of_another_probe(own_ho
 
 
 def test_version_1_of_the_database_still_serves(own_home, rent):
-    restore(own_home, "cards-1-probe-2.sqlite.xz")
+    restore(own_home, "cards-1.sqlite.xz")
     result = gpuwitness.identify(rent(Card(die=1)))
     assert result.cards[0].identity.name == "Zoë"
     assert [card["readings"] for card in enrolled("--simulated")] == [2]

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command import gpuwitness as run
+from stored import verify_stored
 
 import gpuwitness
 from gpuwitness.evidence.journal import Journal
@@ -91,9 +92,10 @@ def test_a_record_with_no_runs_does_not_pass():
     assert gpuwitness.verify("empty.gwr", allow_simulated=True).verdict == "inconclusive"
 
 
-def test_version_1_of_the_record_still_verifies():
-    result = gpuwitness.verify(Path(__file__).parent / "samples" / "leaks-1.gwr", allow_simulated=True)
-    assert (result.verdict, result.operators[0].stock.shown) == ("pass", "identifies")
+@pytest.mark.parametrize(("sample", "shown"), [("leaks-1", "identifies"), ("leaks-1-one-card", "repeatable")])
+def test_version_1_of_the_record_still_verifies(sample, shown):
+    result = verify_stored(Path(__file__).parent / "samples" / f"{sample}.gwr")
+    assert (result.verdict, result.operators[0].stock.shown) == ("pass", shown)
 
 
 def test_a_host_without_torch(monkeypatch):

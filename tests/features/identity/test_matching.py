@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from command import gpuwitness
@@ -9,11 +12,11 @@ from scipy import stats
 from gpuwitness.features.identity import matching, population, statistics
 from gpuwitness.features.identity.evaluate import evaluate
 from gpuwitness.features.identity.population import label, modelled_reading
-from gpuwitness.features.identity.reading import READOUTS, Reading, body_bytes, levelled, split
+from gpuwitness.features.identity.reading import READOUTS, body_bytes, levelled, split
 from gpuwitness.features.identity.sightings import Candidate, Known, sight
 
 NOISE = np.random.default_rng(1)
-LATENCIES = slice(2 * (2 * 4096 + 4 * 132), body_bytes(132, probe=1))
+LATENCIES = slice(2 * (2 * 4096 + 4 * 132), body_bytes(132) - 2 * 2 * 10 * 132)
 LOST = slice(LATENCIES.stop, None)
 
 
@@ -87,59 +90,24 @@ def test_a_doubtful_match_is_not_forced():
     assert "too like" in reason(0.85 * of(1).traits() + 0.15 * of(2).traits())
 
 
-@pytest.fixture(scope="module")
-def outside(shared_data):
-    """Another probe's readings in our layout. They have no halves, so both are the same."""
-    labelled = []
-    for path in sorted((shared_data / "dies").glob("h100-*.npz")):
-        with np.load(path) as run:
-            cycles = run["latency"].astype(float)
-            bins = np.sort(cycles).reshape(132, 32, -1).mean(2)
-            parts = *[run["work_block"]] * 2, *[run["work_sm"]] * 2, np.zeros(264), bins, cycles[:, :64]
-        body = b"".join(np.rint(16 * part).astype("<u2").tobytes() for part in parts) + bytes(264)
-        reading = Reading(model="H100", sms=132, probe=1, paused=0, simulated=False, taken="", body=body)
-        labelled.append(label(reading, path.name.split("-")[1][4:].zfill(12)))
-    return labelled
-
-
-def test_six_real_h100s_are_told_apart(outside):
-    result = evaluate(outside)
-    print(result)
-    assert (result.cards, result.readings, result.false_matches) == (6, 18, 0)
-    assert result.accuracy == result.new_card_rate == result.auc == 1
-    assert result.verdict == "inconclusive"
-
-
-def test_the_six_h100s_would_be_new_cards_even_with_one_floor_plan(outside):
-    traits, cards = np.stack([each.reading.traits() for each in outside]), np.array([e.card for e in outside])
-    split(traits, 1)[2][:] = split(traits, 1)[2][0]
-    fused = matching.scale_of(list(traits), outside[0].reading).fused(traits, traits)
-    own, others = fused[cards[:, None] == cards].min(), fused[cards[:, None] != cards].max()
-    print(f"One card at least {own:.3f}; two cards at most {others:.3f}")
-    assert others < matching.NEW < matching.SAME < own
-
-
 def test_the_shipped_cards_are_told_apart():
     result = gpuwitness("cards", "evaluate", "--json").json
     assert (result["verdict"], result["simulated"], result["false_matches"]) == ("pass", False, 0)
-    assert result["cards"] == len({each.card for each in by_probe(2)}) >= 12
+    assert result["cards"] == len({each.card for each in population.reference(False)}) >= 12
     assert result["accuracy"] >= 0.99
     assert result["auc"] >= 0.995
     assert result["new_card_rate"] >= 0.9
 
 
-def by_probe(probe):
-    return [each for each in population.reference(False) if each.reading.probe == probe]
+def test_what_ships_is_what_the_whole_readings_give():
+    whole = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "dies_add.py"))["whole_readings"]()
+    for each, ships in zip(whole, population.reference(False), strict=True):
+        assert (each.card, each.reading.id) == (ships.card, ships.reading.id)
+        # A singular value decomposition's last bits follow the machine.
+        np.testing.assert_allclose(ships.reading.halves(), each.reading.halves(), rtol=1e-6, atol=1e-9)
 
 
-def test_the_cards_of_the_first_probe_are_judged_as_they_were():
-    result = evaluate(by_probe(1))
-    same, new = (round(share * result.readings) for share in (result.accuracy, result.new_card_rate))
-    assert (result.readings, same, new, result.false_matches) == (164, 163, 152, 0)
-    assert (result.verdict, "lost_cycles" in result.readouts) == ("inconclusive", False)
-
-
-def test_cards_of_the_first_probe_show_which_floor_plans_are_shared():
+def test_the_table_of_shared_floor_plans_serves_its_own_model():
     readings = [shipped(card)[0] for card in ("6f15c886e770", "eb5ec5bbd52f", "dc14dd24eba4", "71ea8c51c38a")]
     traits = np.stack([each.traits() for each in readings])
 
@@ -153,11 +121,13 @@ def test_cards_of_the_first_probe_show_which_floor_plans_are_shared():
 def test_lost_cycles_have_the_narrow_reach_only_on_a_shared_floor_plan():
     readings = shipped("6f15c886e770")[0], shipped("4158ae31ab66")[0]
     scale, traits = matching.scale_for(readings), np.stack([readings[0].traits()] * 2)
-    # As near as the nearest two cards of the first probe.
+    # As near as the nearest two cards that were ever read.
     split(traits)[3][1] = 0.67 * levelled(traits[0])[3] + 0.33 * levelled(readings[1].traits())[3]
     assert 0.17 < np.std(np.subtract(*levelled(traits)[3])) < 0.21
     assert scale.fused(traits, traits).min() < matching.NEW
     assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
+    # A fleet's suspicion has the wide reach.
+    assert len(matching.same_pairs(*[scale.points(traits, traits[0])] * 2)) == 4
 
 
 @pytest.mark.parametrize(("cards", "scored"), [(3, 0), (4, 4)])
@@ -168,7 +138,7 @@ def test_as_few_cards_are_scored_as_identify_can_match(cards, scored):
 
 
 def test_one_reading_is_mostly_enough_to_enrol_a_real_card():
-    readings = {(each.card, each.reading.id): each.reading for each in by_probe(2)}
+    readings = {(each.card, each.reading.id): each.reading for each in population.reference(False)}
     own, others = [], []
     for alike in matching.by_series(readings):
         traits = np.stack([reading.traits() for reading in alike.values()])
@@ -187,23 +157,14 @@ def shipped(card):
     return [each.reading for each in population.reference(False) if each.card == card]
 
 
-def test_real_cards_with_a_shared_floor_plan_and_like_clocks_are_parted():
-    readings = [
-        each for card in ("aec90d63d50c", "b502a0dc61fa", "327fb70d7552") for each in shipped(card)[:3]
-    ]
-    assert matching.find_dies(dict(enumerate(readings))).groups == ((0, 1, 2), (3, 4, 5), (6, 7, 8))
-    scale, traits = matching.scale_for(readings), np.stack([each.traits() for each in readings])
-    assert replace(scale, shared_plans=()).fused(traits, traits).min() > matching.SAME
-
-
-def nearest_and_furthest(probe, readout):
+def nearest_and_furthest(readout):
     """How near two cards with one floor plan lie, and how far heat moved any card.
 
     A card's first three readings are rested, and its fourth follows a minute of load.
     """
     plans, rested, moved = [], [], []
-    for card in dict.fromkeys(each.card for each in by_probe(probe)):
-        readouts = levelled(np.stack([each.traits() for each in shipped(card)]), probe)
+    for card in dict.fromkeys(each.card for each in population.reference(False)):
+        readouts = levelled(np.stack([each.traits() for each in shipped(card)]))
         plans.append(readouts[2].mean(0))
         clocks = readouts[READOUTS.index(readout)]
         rested.append(clocks[:3].mean(0))
@@ -211,34 +172,16 @@ def nearest_and_furthest(probe, readout):
     plans, rested = np.array(plans), np.array(rested)
     one_plan = (np.std(plans[:, None] - plans, -1) <= matching.PLAN_REACH) & ~np.eye(len(plans), dtype=bool)
     nearest = np.std(rested[:, None] - rested, -1)[one_plan].min()
-    print(f"Probe {probe}, {readout}")
+    print(readout)
     print(f"Cards by how many others have their plan: {np.bincount(one_plan.sum(1))}; nearest {nearest:.2f}")
     print("Moved, and whether shared:", sorted(f"{far:.2f} {one_plan[at].any()}" for at, far in moved))
     return nearest, max(far for _, far in moved)
 
 
-def test_heat_moved_the_first_probes_cards_further_than_two_with_one_floor_plan_lie_apart():
-    nearest, furthest = nearest_and_furthest(1, "per_sm")
-    assert matching.NARROW_REACH[1][1] < nearest < furthest
-
-
 @pytest.mark.parametrize("readout", ["per_sm", "lost_cycles"])
-def test_heat_moved_the_second_probes_cards_less_than_the_narrow_reach(readout):
-    nearest, furthest = nearest_and_furthest(2, readout)
-    assert furthest < matching.NARROW_REACH[2][1] < nearest
-
-
-def test_a_suspicion_has_the_wide_reach():
-    readings = shipped("55e95fcf4b51")[:3]
-    scale, traits = matching.scale_for(readings), np.stack([each.traits() for each in readings])
-    assert matching.NEW < scale.fused(traits, traits).min() < matching.SAME
-    assert len(matching.same_pairs(*[scale.points(traits, traits[0])] * 2)) == 9
-
-
-def test_the_floor_plan_of_two_cards_that_nearly_match_is_shared():
-    readings = [shipped(card)[0] for card in ("ab1cc0c79ef8", "645164e90295", "312ce05e4d19")]
-    traits = np.stack([each.traits() for each in readings])
-    assert matching.scale_for(readings).shares_a_plan(traits).tolist() == [True, True, False]
+def test_heat_moved_the_shipped_cards_less_than_the_narrow_reach(readout):
+    nearest, furthest = nearest_and_furthest(readout)
+    assert furthest < matching.NARROW_REACH < nearest
 
 
 @pytest.mark.parametrize(
@@ -255,54 +198,12 @@ def test_a_scale_that_does_not_fit_its_reading_is_refused(changes, reason):
         sight({0: of(0)}, {0: Known(card=0, scale=scale, nearest=())})
 
 
-def test_a_real_card_with_a_floor_plan_of_its_own_is_the_same_when_hot():
-    *rested, hot = shipped("03bcf3588508")[:4]
-    assert matching.find_dies({0: rested[0], 1: hot}).groups == ((0, 1),)
-
-
 def test_a_floor_plan_is_shared_only_by_cards_that_differ():
     def shared(*more):
         return matching.scale_of([each.traits() for each in (*map(of, range(4)), *more)], of(0)).shared_plans
 
     twins = [grafted(die, LATENCIES, donor=1) for die in (7, 8)]
     assert (len(shared(of(1), of(1))), len(shared(*twins))) == (0, 1)
-
-
-def test_a_real_card_is_the_same_when_its_gaps_widen():
-    first, _, wider = shipped("7acaae927c60")[:3]
-    assert split(wider.traits(), 1)[1].std() > 1.3 * split(first.traits(), 1)[1].std()
-    assert matching.find_dies({0: first, 1: wider}).groups == ((0, 1),)
-
-
-def with_a_design_card(others, die):
-    held_out = [label(of(card), f"{card:012x}") for card in range(others) for _ in "ab"]
-    return evaluate([*held_out, *(label(of(die), "312ce05e4d19") for _ in "ab")])
-
-
-def test_cards_that_shaped_the_matcher_are_also_scored_apart():
-    result = with_a_design_card(5, die=50)
-    note = result.findings[-1]
-    assert (result.cards, "1 of the cards" in note.message, note.verdict) == (6, True, "inconclusive")
-    assert "other 5 give an accuracy of 1.000" in note.message
-
-
-def test_enough_other_cards_are_scored_alone():
-    result = with_a_design_card(12, die=50)
-    assert (result.cards, result.readings, result.accuracy, result.verdict) == (12, 24, 1, "pass")
-    assert "With them, all 13" in result.findings[-1].message
-
-
-def test_a_card_that_shaped_the_matcher_does_not_count_in_the_auc():
-    held_out = [label(of(card), f"{card:012x}") for card in range(12) for _ in "ab"]
-    result = evaluate([*held_out, *(label(of(die), "312ce05e4d19") for die in (50, 51))])
-    assert (result.auc, result.equal_error_rate, result.readouts["fused"].nearest_right) == (1, 0, 1)
-    assert "an AUC of 0.9" in result.findings[-1].message
-
-
-def test_a_card_that_is_taken_for_one_that_shaped_the_matcher_counts_as_a_false_match():
-    result = with_a_design_card(12, die=0)
-    assert (result.cards, result.false_matches, result.accuracy) == (12, 2, 22 / 24)
-    assert (result.findings[-1].verdict, "4 false" in result.findings[-1].message) == ("degraded", True)
 
 
 def test_cards_read_on_two_days_are_reported_apart():
@@ -358,6 +259,9 @@ def test_the_picture(tmp_path):
     ran = gpuwitness("cards", "evaluate", "--simulated", "--picture", "p.png")
     assert "pass (simulated)" in ran.out
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "p.png").write_text("mine")
+    assert gpuwitness("cards", "evaluate", "--simulated", "--picture", "p.png").code == 2
+    assert (tmp_path / "p.png").read_text() == "mine"
 
 
 @given(*[st.lists(st.integers(0, 9), min_size=1, max_size=9).map(np.array)] * 2)

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 from command import gpuwitness as run
+from stored import verify_stored
 
 import gpuwitness
 from gpuwitness.core import clock
@@ -328,7 +329,7 @@ def test_a_killed_watch_keeps_its_rounds_and_its_alarm():
 def test_a_record_of_the_first_version_still_verifies():
     for name in ("argon2", "gemm", "lottery", "memory", "vdf"):
         sample = Path(__file__).with_name("samples") / f"{name}-1.gwr"
-        assert gpuwitness.verify(sample, allow_simulated=True).verdict == "pass"
+        assert verify_stored(sample).verdict == "pass"
 
 
 def test_on_the_real_worker_a_control_does_not_hold_up_its_round(install_card):

@@ -19,7 +19,7 @@ from gpuwitness.features.check.rates import Rate
 from gpuwitness.features.check.results import CardResult, CheckResult, Figures
 from gpuwitness.features.check.rounds import Commit, Timing, Workload
 from gpuwitness.features.check.subjects import Request, Subject, subjects
-from gpuwitness.features.identity.sightings import decide_identities
+from gpuwitness.features.identity.sightings import LookUp, decide_identities
 from gpuwitness.hosts.asking import Unanswered
 from gpuwitness.hosts.inventory import Inventory
 from gpuwitness.workloads.gemm.spec import Gemm
@@ -43,13 +43,13 @@ class _Answers(msgspec.Struct):
     faults: Faults | None = None
 
 
-def decide(log: Log, policy: Policy) -> CheckResult:
+def decide(log: Log, policy: Policy, private: LookUp | None = None) -> CheckResult:
     request = only(log, "request").read(Request)
     cards = subjects(request, only(log, "inventory").read(Inventory))
     answers = _gather(log, cards)
     refusals = [entry.read(Unanswered) for entry in log.entries("refusal")]
     # A reading has an error rate, so it only ever adds notes. The rounds prove whether cards are one.
-    identities, notes = decide_identities(log, duplicate=Verdict.PASS)
+    identities, notes = decide_identities(log, duplicate=Verdict.PASS, private=private)
     links = reported_links(log)
     findings: list[Finding] = []
     results = []

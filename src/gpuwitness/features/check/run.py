@@ -22,6 +22,7 @@ from gpuwitness.features.check.links import ask_links
 from gpuwitness.features.check.results import CheckResult
 from gpuwitness.features.check.rounds import Commit, Examiner, Round, fresh_nonce
 from gpuwitness.features.check.subjects import Request, Subject, subjects
+from gpuwitness.features.identity.sightings import LookUp
 from gpuwitness.features.identity.visit import visit
 from gpuwitness.hosts.inventory import Inventory, State, take_inventory
 from gpuwitness.hosts.session import Session
@@ -64,13 +65,14 @@ def run_check(
             # A fleet recomputes at a priority too low to serve a host at, so there that waits.
             if listings is None:
                 check.recompute(pool)
-            check.describe(inventory, listings)
+            look_up = check.describe(inventory, listings)
             session.close()
             progress("Recomputing on the CPU", 6, STEPS)
             if listings is not None:
                 check.recompute(pool)
         check.reduce(policy)
-        result = decide(journal, policy)
+        # A fleet writes its results beside its records, to be passed on with them.
+        result = decide(journal, policy, look_up if listings is None else None)
     return msgspec.structs.replace(result, record=str(journal.path))
 
 
@@ -98,13 +100,13 @@ class _Check:
         self._memory({card: self._journal.blob(commit.blobs[0]) for card, commit in answered.items()})
         self._journal.checkpoint()
 
-    def describe(self, inventory: Inventory, listings: Sequence[str] | None) -> None:
+    def describe(self, inventory: Inventory, listings: Sequence[str] | None) -> LookUp:
         """Last, and past the examiner, so that no trouble with a die or a link can touch a verdict."""
         self._progress("Reading the dies and links", 5, STEPS)
         session, cards = self._examiner.session, [*self._rounds["memory"].openings]
         session.ask("memory.release", {card: {} for card in cards}, object, timeout_s=limits.ANSWER_S)
         ask_links(session, self._journal, cards)
-        visit(session, self._journal, inventory, cards, listings)
+        return visit(session, self._journal, inventory, cards, listings)
 
     def recompute(self, pool: Executor) -> None:
         for name, each in self._rounds.items():

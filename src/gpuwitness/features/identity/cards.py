@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.evidence.record import open_record
 from gpuwitness.features.identity import matching, population
+from gpuwitness.features.identity.new_file import write_new
 from gpuwitness.features.identity.reading import Reading
 from gpuwitness.features.identity.sightings import readings_in, sight
-from gpuwitness.features.identity.store import Enrolled, Store, open_store
+from gpuwitness.features.identity.store import KEPT_READINGS, Enrolled, Store, open_store
 from gpuwitness.features.identity.visit import look_up
 
 
@@ -86,17 +86,7 @@ def _on_trust(store: Store, reading: Reading, card_name: str | None) -> str:
 
 def export(path: Path, simulated: bool) -> CardsResult:
     with open_store(simulated) as store:
-        try:
-            with path.open("xb") as file, ExitStack() as unfinished:
-                # Part of an export would import without a murmur, and so pass for a backup.
-                unfinished.callback(path.unlink)
-                file.writelines(each.line() for each in store.labelled())
-                file.flush()
-                unfinished.pop_all()
-        except OSError as error:
-            raise WitnessError(
-                "unwritable", f"Cannot write {path}: {error.strerror}; name a new file."
-            ) from None
+        write_new(path, (each.line() for each in store.labelled()))
         cards = store.cards()
     return _result(simulated, cards, Finding("exported", f"Wrote {_count(len(cards), 'card')} to {path}."))
 
@@ -111,6 +101,10 @@ def import_file(path: Path) -> CardsResult:
     with open_store(simulated) as store:
         for each in itertools.chain([first], lines):
             store.add(each.card, each.reading)
+            if (owner := store.owner(each.reading)) != each.card:
+                why = f"card {owner} has it already" if owner else f"a card keeps {KEPT_READINGS}"
+                message = f"Reading {each.reading.id} of card {each.card} was left out: {why}."
+                findings.append(Finding("left-out", message))
             names[each.card] = each.name or names.get(each.card)
         for card in store.cards():
             if (wanted := names.get(card.id)) and not card.name:

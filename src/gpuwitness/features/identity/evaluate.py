@@ -1,5 +1,6 @@
 """`cards evaluate`: the matcher on labelled readings. Its thresholds are not fitted here."""
 
+import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,16 +14,14 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.features.identity import matching, population, statistics
+from gpuwitness.features.identity.new_file import write_new
 from gpuwitness.features.identity.population import Labelled
-from gpuwitness.features.identity.reading import READOUTS, READOUTS_OF, Reading
+from gpuwitness.features.identity.reading import READOUTS, Reading
 from gpuwitness.features.identity.sightings import outcome_of
 from gpuwitness.features.identity.statistics import Array
-from gpuwitness.worker.die import PROBE
 
 # What the project asks of itself.
 _CARDS, _OF_ONE_MODEL, _ACCURACY, _AUC, _NEW = 12, 8, 0.99, 0.995, 0.9
-# The first cards of the shipped population, those of probe 1, were in hand when the matcher was designed.
-_SEEN_IN_DESIGN = 50
 
 
 class Readout(msgspec.Struct, frozen=True):
@@ -64,8 +63,6 @@ class _Scored(msgspec.Struct):
     right: Array
     new: Array
     false: Array
-    counted: Array
-    """The readings that the figures are of. The others are enrolled all the same."""
     capacity_bits: float | None
     later: list[tuple[str, bool]]
     """For each reading from after its card's first day: the card, and whether that day's alone find it."""
@@ -88,7 +85,9 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
     findings, scored = [], []
     if flawed := sum(bool(matching.flaw(reading)) for reading in distinct.values()):
         findings.append(
-            Finding("left-out", f"{flawed} readings of busy cards or unknown probes are left out.")
+            Finding(
+                "left-out", f"{flawed} readings of busy cards or other versions of the probe are left out."
+            )
         )
     for alike in matching.by_series(distinct):
         counts = Counter(card for card, _ in alike)
@@ -109,46 +108,18 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
         _draw(scored, picture)
     elif picture:
         findings.append(Finding("no-picture", "Nothing could be scored, so no picture was drawn."))
-    scored, in_sample = _held_out(scored)
     result = _figures(scored) if scored else Evaluation(verdict=Verdict.PASS)
-    findings = [*_judge(result, _counts(scored), bool(distinct)), *findings, *in_sample]
+    findings = [*_judge(result, _counts(scored), bool(distinct)), *findings]
     simulated = any(reading.simulated for reading in distinct.values())
     return replace(result, verdict=verdict_of(findings), findings=tuple(findings), simulated=simulated)
 
 
-def _held_out(scored: list[_Scored]) -> tuple[list[_Scored], list[Finding]]:
-    """Once they are enough for a verdict, only the cards that did not shape the matcher are counted."""
-    design = [*dict.fromkeys(each.card for each in population.reference(False))][:_SEEN_IN_DESIGN]
-    masked = [replace(each, counted=~np.isin(each.cards, design)) for each in scored]
-    if not (seen := sum(_counts(scored)) - sum(_counts(masked))):
-        return scored, []
-    rest = [each for each in masked if each.counted.any()]
-    shaped = f"{seen} of the cards shaped the matcher"
-    if not _are_enough(_counts(rest)):
-        others = (
-            f"The other {sum(_counts(rest))} give {_briefly(_figures(rest))}" if rest else "No other is here"
-        )
-        return scored, [Finding("in-sample", f"{shaped}, and so flatter it. {others}.", Verdict.INCONCLUSIVE)]
-    whole = _figures(scored)
-    message = (
-        f"{shaped}, so are only rivals to others of their probe version, and not scored. "
-        f"With them, all {whole.cards} give {_briefly(whole)}."
-    )
-    return rest, [Finding("in-sample", message, Verdict.DEGRADED if whole.false_matches else Verdict.PASS)]
-
-
 def _counts(scored: list[_Scored]) -> list[int]:
-    """How many cards of each series are counted."""
-    return [len(set(each.cards[each.counted])) for each in scored]
+    return [len(set(each.cards)) for each in scored]
 
 
 def _are_enough(counts: list[int]) -> bool:
     return sum(counts) >= _CARDS and max(counts) >= _OF_ONE_MODEL
-
-
-def _briefly(result: Evaluation) -> str:
-    shares = f"an accuracy of {result.accuracy:.3f}, an AUC of {result.auc:.4f}"
-    return f"{shares} and {result.false_matches} false matches"
 
 
 def _score(readings: list[Reading], cards: Array) -> _Scored | None:
@@ -157,8 +128,8 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
     traits = np.stack([reading.traits() for reading in readings])
     names, firsts = np.unique(cards, return_index=True)
     enrolled = np.stack([traits[cards == card].mean(0) for card in names])
-    like, readouts = readings[0], READOUTS_OF[readings[0].probe]
-    scores = np.empty((len(readouts), len(traits), len(traits)), np.float32)
+    like = readings[0]
+    scores = np.empty((len(READOUTS), len(traits), len(traits)), np.float32)
     (right, new, false), later = np.zeros((3, len(traits)), bool), []
     days = np.array([reading.taken[: len("YYYY-MM-DD")] for reading in readings])
     for card in names:
@@ -179,13 +150,13 @@ def _score(readings: list[Reading], cards: Array) -> _Scored | None:
             right[row] = _is_found(scale, traits[row], traits[rows[rows != row]], best)
             new[row] = outcome_of(best, second) == "new-card"
             false[row] = best >= matching.SAME
-    named = dict(zip(readouts, scores, strict=True), fused=scores.mean(0))
+    named = dict(zip(READOUTS, scores, strict=True), fused=scores.mean(0))
     bits = statistics.capacity_bits(traits[firsts])
-    return _Scored(_title(like), cards, named, right, new, false, np.ones(len(traits), bool), bits, later)
+    return _Scored(_title(like), cards, named, right, new, false, bits, later)
 
 
 def _title(like: Reading) -> str:
-    return printable(f"{like.model}, {like.sms} SMs") + f", probe {like.probe}" * (like.probe != PROBE)
+    return printable(f"{like.model}, {like.sms} SMs")
 
 
 def _is_found(scale: matching.Scale, traits: Array, enrolled: Array, best_other: float) -> bool:
@@ -205,12 +176,11 @@ def _across_days(scored: list[_Scored]) -> Finding:
 
 
 def _figures(scored: list[_Scored]) -> Evaluation:
-    cards, readings = sum(_counts(scored)), sum(int(each.counted.sum()) for each in scored)
-    right = sum(int(each.right[each.counted].sum()) for each in scored)
-    new = sum(int(each.new[each.counted].sum()) for each in scored)
-    mistaken = [card for each in scored for card in each.cards[each.false & each.counted]]
-    having = {name: [each for each in scored if name in each.scores] for name in (*READOUTS, "fused")}
-    readouts = {name: _readout(series, name) for name, series in having.items() if series}
+    cards, readings = sum(_counts(scored)), sum(len(each.cards) for each in scored)
+    right = sum(int(each.right.sum()) for each in scored)
+    new = sum(int(each.new.sum()) for each in scored)
+    mistaken = [card for each in scored for card in each.cards[each.false]]
+    readouts = {name: _readout(scored, name) for name in (*READOUTS, "fused")}
     return Evaluation(
         verdict=Verdict.PASS,
         cards=cards,
@@ -230,18 +200,18 @@ def _figures(scored: list[_Scored]) -> Evaluation:
 
 
 def _neighbours(series: _Scored) -> tuple[Array, Array]:
-    """The counted readings' cards as numbers, and each one's nearest among them."""
-    labels = np.unique(series.cards[series.counted], return_inverse=True)[1]
-    return labels, statistics.nearest(series.scores["fused"][np.ix_(series.counted, series.counted)])
+    """The readings' cards as numbers, and each one's nearest among them."""
+    labels = np.unique(series.cards, return_inverse=True)[1]
+    return labels, statistics.nearest(series.scores["fused"])
 
 
 def _readout(scored: list[_Scored], name: str) -> Readout:
     genuine, impostor, hits = [], [], []
     for each in scored:
-        same, scores, counted = each.cards[:, None] == each.cards, each.scores[name], each.counted[:, None]
-        genuine.append(scores[counted & same & ~np.eye(len(same), dtype=bool)])
-        impostor.append(scores[counted & ~same])
-        hits.append((each.cards == each.cards[statistics.nearest(scores)])[each.counted])
+        same, scores = each.cards[:, None] == each.cards, each.scores[name]
+        genuine.append(scores[same & ~np.eye(len(same), dtype=bool)])
+        impostor.append(scores[~same])
+        hits.append(each.cards == each.cards[statistics.nearest(scores)])
     pairs = np.concatenate(genuine), np.concatenate(impostor)
     return Readout(
         float(np.concatenate(hits).mean()), statistics.auc(*pairs), statistics.equal_error_rate(*pairs)
@@ -281,9 +251,11 @@ def _draw(scored: list[_Scored], path: Path) -> None:
         figure.colorbar(axes.imshow(each.scores["fused"], vmin=0, vmax=1), label="Fused score")
         axes.set_title(each.model, parse_math=False)
         axes.set(xlabel="Reading, in the order of cards", ylabel="Reading")
+    picture = io.BytesIO()
     try:
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
+        figure.savefig(picture, format=path.suffix[1:] or "png")
+    except ValueError as error:
         raise WitnessError(
             "unwritable", f"Cannot write the picture {path}: {printable(str(error))}."
         ) from None
+    write_new(path, [picture.getvalue()])

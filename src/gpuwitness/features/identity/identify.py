@@ -12,7 +12,7 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Label, Result, Verdict, verdict_of
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.kinds import Kind, Log
-from gpuwitness.features.identity.sightings import OBSERVATIONS, Identity, cards_at, decide_identities
+from gpuwitness.features.identity.sightings import OBSERVATIONS, Identity, LookUp, cards_at, decide_identities
 from gpuwitness.features.identity.visit import visit
 from gpuwitness.hosts.inventory import Inventory, take_inventory
 from gpuwitness.hosts.session import connect
@@ -54,15 +54,14 @@ def identify(
         inventory = take_inventory(session)
         journal.observe("host", Host(session.target, inventory))
         progress("Reading the dies", 1, 2)
-        visit(session, journal, inventory)
-        result = decide(journal, Policy())
+        result = decide(journal, Policy(), visit(session, journal, inventory))
     return msgspec.structs.replace(result, record=str(journal.path))
 
 
-def decide(log: Log, policy: Policy) -> IdentifyResult:
+def decide(log: Log, policy: Policy, private: LookUp | None = None) -> IdentifyResult:
     (entry,) = log.entries("host")
     host = entry.read(Host)
-    identities, findings = decide_identities(log, duplicate=Verdict.DEGRADED)
+    identities, findings = decide_identities(log, Verdict.DEGRADED, private)
     cards = tuple(
         IdentifiedCard(index, printable(card.name), identities.get(index, _UNREAD))
         for index, card in enumerate(host.inventory.cards)

@@ -12,19 +12,20 @@ from numpy.typing import NDArray
 
 from gpuwitness.core.text import printable
 from gpuwitness.features.identity import population
-from gpuwitness.features.identity.reading import READOUTS_OF, Floats, Reading, Series, levelled, split
+from gpuwitness.features.identity.reading import READOUTS, Floats, Reading, Series, levelled, split
 from gpuwitness.worker.die import PROBE
 
 K = TypeVar("K", bound=Hashable)
 _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
 
 PLAN_REACH = 0.65
-# By probe, the root-mean-square distance in each readout that alone brings the fused score down to SAME.
-# Heat moved the shipped cards' levelled tickets by up to 0.31, and their lost cycles by up to 0.10.
-REACH = {1: (40, 0.36, PLAN_REACH), 2: (40, 0.6, PLAN_REACH, 0.25)}
+# The root-mean-square distance in each readout that alone brings the fused score down to SAME.
+# Heat has moved cards' levelled tickets by up to 0.31, and their lost cycles by up to 0.10.
+REACH = (40, 0.6, PLAN_REACH, 0.25)
 # Only the clocks part cards with one floor plan, and two such H200s were 0.18 apart. Between such cards,
-# this readout has this reach. A card that moves further is missed, which is the lesser error.
-NARROW_REACH = {1: (1, 0.36 / 2.6), 2: (3, 0.12)}
+# the lost cycles have this reach. A card that moves further is missed, which is the lesser error.
+NARROW_REACH = 0.12
+_LOST_CYCLES = READOUTS.index("lost_cycles")
 SAME = 0.92
 NEW = 0.84
 FEWEST_CARDS = 4
@@ -37,22 +38,17 @@ _ROWS_AT_ONCE = 512
 class Scale(msgspec.Struct, frozen=True):
     """The squared distance that scores 0 in each readout, and how many cards are known to differ by it."""
 
-    spreads: Annotated[tuple[_Spread, ...], msgspec.Meta(min_length=3, max_length=4)]
+    spreads: Annotated[tuple[_Spread, ...], msgspec.Meta(max_length=len(READOUTS))]
     cards: int
     shared_plans: Annotated[tuple[bytes, ...], msgspec.Meta(max_length=SCALE_CARDS)] = ()
     """The floor plans that more than one known card has."""
 
-    @property
-    def probe(self) -> int:
-        return next(probe for probe, reach in REACH.items() if len(reach) == len(self.spreads))
-
     def scores(self, these: Floats, those: Floats) -> Floats:
         """By readout, this and that: 1 for equal traits, and less as they part. Their mean is fused."""
-        pairs = zip(levelled(these, self.probe), levelled(those, self.probe), self.spreads, strict=True)
+        pairs = zip(levelled(these), levelled(those), self.spreads, strict=True)
         losses = np.stack([_squared_distances(a, b) / spread for a, b, spread in pairs])
-        at, narrow = NARROW_REACH[self.probe]
         shared = np.ix_(self.shares_a_plan(these), self.shares_a_plan(those))
-        losses[at][shared] *= (REACH[self.probe][at] / narrow) ** 2
+        losses[_LOST_CYCLES][shared] *= (REACH[_LOST_CYCLES] / NARROW_REACH) ** 2
         return 1 - losses
 
     def fused(self, these: Floats, those: Floats) -> Floats:
@@ -65,12 +61,12 @@ class Scale(msgspec.Struct, frozen=True):
 
         No reach is narrowed, since these only raise suspicions, and there a miss is the greater error.
         """
-        parts = zip(levelled(traits, self.probe), levelled(centre, self.probe), self.spreads, strict=True)
+        parts = zip(levelled(traits), levelled(centre), self.spreads, strict=True)
         return np.hstack([(a - b) / np.float32(len(self.spreads) * spread) ** 0.5 for a, b, spread in parts])
 
     def shares_a_plan(self, traits: Floats) -> NDArray[np.bool_]:
         """For each row, whether its floor plan is one of `shared_plans`."""
-        shares, plans = np.zeros(len(traits), bool), split(traits, self.probe)[2]
+        shares, plans = np.zeros(len(traits), bool), split(traits)[2]
         for plan in self.shared_plans:
             shares |= _are_plan(plans, np.frombuffer(plan, "<f4"))
         return shares
@@ -109,8 +105,8 @@ def fixed_scale(like: Reading, cards: int) -> Scale:
 
     It is not fitted, since floor plans come in families, and the spread between cards would hide siblings.
     """
-    parts = split(np.empty(like.series.width, np.float32), like.probe)
-    pairs = zip(parts, REACH[like.probe], strict=True)
+    parts = split(np.empty(like.series.width, np.float32))
+    pairs = zip(parts, REACH, strict=True)
     return Scale(tuple(len(part) * reach**2 / len(parts) / (1 - SAME) for part, reach in pairs), cards)
 
 
@@ -123,26 +119,15 @@ def scale_of(traits: Sequence[Floats], like: Reading) -> Scale | None:
         return None
     count = min(len(traits), SCALE_CARDS)
     sample = np.stack([traits[at * len(traits) // count] for at in range(count)])
-    scale, plans = fixed_scale(like, count), split(sample, like.probe)[2]
+    scale, plans = fixed_scale(like, count), split(sample)[2]
     if (cards := len(set(first_alike(sample, scale)))) < FEWEST_CARDS:
         return None
     differences = scale.fused(sample, sample) < SAME
-    scale = replace(scale, shared_plans=_older_plans(like.series, like.simulated))
+    scale = replace(scale, shared_plans=population.shared_plans(like))
     for plan, different in zip(plans, differences, strict=True):
         if (different & _are_plan(plans, plan) & ~scale.shares_a_plan(sample)).any():
             scale = replace(scale, shared_plans=(*scale.shared_plans, plan.astype("<f4").tobytes()))
     return replace(scale, cards=cards)
-
-
-@functools.lru_cache
-def _older_plans(series: Series, simulated: bool) -> tuple[bytes, ...]:
-    """Every probe reads the same floor plan, so the cards of the one before show shared ones too."""
-    older = series._replace(probe=series.probe - 1)
-    like = next(
-        (each.reading for each in population.reference(simulated) if each.reading.series == older), None
-    )
-    scale = like and scale_of(reference_traits(older, simulated), like)
-    return scale.shared_plans if scale else ()
 
 
 @functools.lru_cache
@@ -179,7 +164,7 @@ def first_alike(traits: Floats, scale: Scale) -> list[int]:
 
 def flaw(reading: Reading) -> str | None:
     """Why a reading can be compared with nothing."""
-    if reading.probe not in READOUTS_OF:
+    if reading.probe != PROBE:
         return f"It was read by version {reading.probe} of the probe, and this is version {PROBE}."
     if reading.paused > MOST_PAUSED:
         return f"The card is busy: other work took {reading.paused:.0%} of its time. Read it when it is idle."
@@ -196,7 +181,7 @@ def obstacle(reading: Reading, scale: Scale | None) -> str | None:
             "are known, shipped or enrolled, so nothing shows how much two of them differ. "
             "`gpuwitness cards enroll RECORD` adds this one."
         )
-    if scale.probe != reading.probe:
+    if len(scale.spreads) != len(READOUTS):
         raise ValueError("a scale is for another version of the probe than its reading")
     first, second = reading.halves()
     # Halves differ by twice the squared distance that two whole readings would. The floor plan has no halves.

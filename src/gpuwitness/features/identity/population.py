@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,12 +13,13 @@ import numpy as np
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
-from gpuwitness.features.identity.reading import Reading
+from gpuwitness.features.identity.reading import Floats, Reading
 from gpuwitness.hosts.inventory import Text
 from gpuwitness.worker.die import PROBE
 
 CardId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{12}\Z")]
-SHIPPED = Path(__file__).with_name("population.jsonl")
+SHIPPED = Path(__file__).with_name("population.msgpack")
+_SHARED_PLANS = Path(__file__).with_name("shared_plans.json")
 # Far from the numbers that simulated hosts give their dies.
 _MODELLED_DIES = range(1 << 62, (1 << 62) + 12)
 
@@ -33,6 +34,25 @@ class Labelled(msgspec.Struct, frozen=True, kw_only=True):
 
     def line(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"
+
+
+class _Reduced(Reading, frozen=True, kw_only=True):
+    """A reading as it ships, at a sixth of the size: its body is only its `halves`."""
+
+    whole_id: CardId
+
+    @property
+    def id(self) -> str:
+        return self.whole_id
+
+    def halves(self) -> Floats:
+        return np.frombuffer(self.body, "<f4").reshape(2, -1)
+
+
+class _SharedPlan(msgspec.Struct, frozen=True):
+    model: str
+    cycles: tuple[float, ...]
+    """The `floor_plan` readout, by SM."""
 
 
 def label(reading: Reading, card: str, name: str | None = None) -> Labelled:
@@ -68,13 +88,38 @@ def read_file(path: str | PathLike[str]) -> Iterator[Labelled]:
 def reference(simulated: bool) -> tuple[Labelled, ...]:
     """Cards that are known to differ: the shipped ones, or modelled ones for simulated hosts."""
     if not simulated:
-        return tuple(read_file(SHIPPED))
+        shipped = msgspec.msgpack.decode(SHIPPED.read_bytes(), type=list[tuple[CardId, _Reduced]])
+        return tuple(label(reading, card) for card, reading in shipped)
     noise = np.random.default_rng(0)
     return tuple(
         label(modelled_reading(die, noise), f"{number:012x}")
         for number, die in enumerate(_MODELLED_DIES)
         for _ in range(3)
     )
+
+
+def to_ship(labelled: Iterable[Labelled]) -> bytes:
+    """The contents of `SHIPPED`."""
+
+    def reduced(reading: Reading) -> _Reduced:
+        fields = msgspec.structs.asdict(reading) | {"body": reading.halves().astype("<f4").tobytes()}
+        return _Reduced(**fields, whole_id=reading.id)
+
+    return msgspec.msgpack.encode([(each.card, reduced(each.reading)) for each in labelled])
+
+
+def shared_plans(like: Reading) -> tuple[bytes, ...]:
+    """The floor plans that more than one card of this model had, among 33 H200s and 17 H100s."""
+    return tuple(
+        np.array(plan.cycles, "<f4").tobytes()
+        for plan in _shared_plans()
+        if (plan.model, len(plan.cycles)) == (like.model, like.sms) and not like.simulated
+    )
+
+
+@functools.cache
+def _shared_plans() -> list[_SharedPlan]:
+    return msgspec.json.decode(_SHARED_PLANS.read_bytes(), type=list[_SharedPlan])
 
 
 def modelled_reading(die: int, noise: np.random.Generator) -> Reading:

@@ -20,8 +20,6 @@ _Sms = Annotated[int, msgspec.Meta(ge=1, le=limits.CARD_SMS)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 READOUTS = ("numbers_only", "per_sm", "floor_plan", "lost_cycles")
-READOUTS_OF = {1: READOUTS[:3], 2: READOUTS}
-"""By version of the probe. Older ones are still judged, so that their records verify as they did."""
 # On six H100s, means of 8 blocks part cards as well as single blocks do, and means of 16 less well.
 _BLOCKS_A_TRAIT = 8
 _BLOCK_TRAITS = BLOCKS // _BLOCKS_A_TRAIT
@@ -42,7 +40,7 @@ class Series(NamedTuple):
 
     @property
     def width(self) -> int:
-        return _BLOCK_TRAITS + (len(READOUTS_OF[self.probe]) - 1) * self.sms
+        return _BLOCK_TRAITS + (len(READOUTS) - 1) * self.sms
 
 
 class Reading(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,6 +48,7 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     """As the host reports it."""
     sms: _Sms
     probe: Annotated[int, msgspec.Meta(ge=1, le=1000)]
+    """The version of the reading."""
     paused: _Share
     """The share of time that the card gave to other processes."""
     simulated: bool
@@ -68,8 +67,8 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_whole(self) -> bool:
-        """An unknown version's bytes are kept, but cannot be judged."""
-        return self.probe not in READOUTS_OF or len(self.body) == body_bytes(self.sms, self.probe)
+        """Another version's bytes are kept, but cannot be judged."""
+        return self.probe != PROBE or len(self.body) == body_bytes(self.sms)
 
     def halves(self) -> Floats:
         """The traits from the first and from the second half of the launches: one readout after another."""
@@ -82,9 +81,8 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
             by_block.reshape(2, -1, _BLOCKS_A_TRAIT).mean(2),
             by_sm.reshape(2, -1),
             np.stack([cycles] * 2),
+            lost.reshape(2, MARKS, self.sms)[:, _SCORED_MARKS].mean(1),
         ]
-        if self.probe > 1:
-            readouts.append(lost.reshape(2, MARKS, self.sms)[:, _SCORED_MARKS].mean(1))
         return np.hstack([each - each.mean(1, keepdims=True) for each in readouts]).astype(np.float32)
 
     def drift(self) -> float:
@@ -109,27 +107,27 @@ def _less_allocation(cycles: Doubles, trips: Doubles) -> Doubles:
 
 
 def _counts(sms: int) -> list[int]:
-    """The parts that every version has."""
+    """Of each part but the last, which is the lost cycles."""
     return [2 * BLOCKS, 2 * sms, 2 * sms, LATENCY_BINS * sms, KEPT_ADDRESSES * sms, sms]
 
 
-def body_bytes(sms: int, probe: int) -> int:
-    return 2 * (sum(_counts(sms)) + (2 * MARKS * sms if probe > 1 else 0))
+def body_bytes(sms: int) -> int:
+    return 2 * (sum(_counts(sms)) + 2 * MARKS * sms)
 
 
-def split(traits: Floats, probe: int = PROBE) -> list[Floats]:
+def split(traits: Floats) -> list[Floats]:
     """The columns of each readout."""
     by_block, by_sm = np.split(traits, [_BLOCK_TRAITS], axis=-1)
-    return [by_block, *np.split(by_sm, len(READOUTS_OF[probe]) - 1, axis=-1)]
+    return [by_block, *np.split(by_sm, len(READOUTS) - 1, axis=-1)]
 
 
-def levelled(traits: Floats, probe: int = PROBE) -> list[Floats]:
+def levelled(traits: Floats) -> list[Floats]:
     """The same, with the tickets by SM and the lost cycles each brought to a spread of 1.
 
     A die's fast and slow SMs stay so, but the gaps between them all widen and narrow by a third and more.
     """
-    by_block, by_sm, cycles, *lost = split(traits, probe)
-    return [by_block, _level(by_sm), cycles, *map(_level, lost)]
+    by_block, by_sm, cycles, lost = split(traits)
+    return [by_block, _level(by_sm), cycles, _level(lost)]
 
 
 def _level(by_sm: Floats) -> Floats:

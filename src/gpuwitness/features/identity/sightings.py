@@ -1,7 +1,7 @@
 """Same card, new card or cannot tell, from readings and what was known: the same live and in `verify`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,7 +13,7 @@ from gpuwitness.core.verdict import Finding, Label, Verdict
 from gpuwitness.evidence.entries import Altered, Entry
 from gpuwitness.evidence.kinds import Log
 from gpuwitness.features.identity.matching import NEW, SAME, Scale, obstacle
-from gpuwitness.features.identity.reading import READOUTS_OF, Floats, Reading
+from gpuwitness.features.identity.reading import READOUTS, Floats, Reading
 from gpuwitness.hosts.asking import CardIndex
 
 Outcome = Literal["same-card", "new-card", "cannot-tell"]
@@ -66,6 +66,15 @@ class Taken(msgspec.Struct, frozen=True):
 class Untold(msgspec.Struct, frozen=True):
     card: CardIndex
     reason: Annotated[str, msgspec.Meta(pattern=r"\w")]
+
+
+class LookUp(msgspec.Struct, frozen=True):
+    """What the database said of a host's readings. A record holds it without what is private."""
+
+    known: Sequence[Known] = ()
+    untold: Sequence[Untold] = ()
+    before: Sequence[Named] = ()
+    """The cards that the target had at the last visit."""
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):
@@ -148,7 +157,7 @@ def _match(reading: Reading, known: Known, candidates: list[Candidate]) -> Ident
     fused = scores.mean(0)
     best, *others = np.argsort(-fused)
     nearest, outcome = candidates[best], outcome_of(fused[best], fused[others[0]] if others else 0)
-    named = zip(READOUTS_OF[reading.probe], scores[:, best], strict=True)
+    named = zip(READOUTS, scores[:, best], strict=True)
     readouts = {name: round(float(score), 3) for name, score in named}
     scored = msgspec.structs.replace(
         new, outcome=outcome, score=round(float(fused[best]), 3), readouts=readouts
@@ -177,14 +186,27 @@ def readings_in(log: Log) -> dict[int, Reading]:
     return readings
 
 
-def decide_identities(log: Log, duplicate: Verdict) -> tuple[dict[int, Identity], list[Finding]]:
-    """The findings are of swaps, which are notes, and of cards that read as one, which get `duplicate`."""
-    known = {each.card: each for each in (entry.read(Known) for entry in _entries(log, "known"))}
+def _look_up_in(log: Log) -> LookUp:
+    return LookUp(
+        [entry.read(Known) for entry in _entries(log, "known")],
+        [entry.read(Untold) for entry in _entries(log, "untold")],
+        [each for entry in _entries(log, "last-visit") for each in entry.read(list[Named])],
+    )
+
+
+def decide_identities(
+    log: Log, duplicate: Verdict, private: LookUp | None = None
+) -> tuple[dict[int, Identity], list[Finding]]:
+    """The findings are of swaps, which are notes, and of cards that read as one, which get `duplicate`.
+
+    A live run gives its `private` look-up, which adds names and places and changes no outcome.
+    """
+    look_up = private or _look_up_in(log)
+    known = {each.card: each for each in look_up.known}
     identities = sight({card: each for card, each in readings_in(log).items() if card in known}, known)
-    for untold in (entry.read(Untold) for entry in _entries(log, "untold")):
+    for untold in look_up.untold:
         identities[untold.card] = Identity(outcome="cannot-tell", reason=printable(untold.reason))
-    before = [each for entry in _entries(log, "last-visit") for each in entry.read(list[Named])]
-    return identities, [*_duplicates(identities, duplicate), *_swaps(identities, before)]
+    return identities, [*_duplicates(identities, duplicate), *_swaps(identities, look_up.before)]
 
 
 def _entries(log: Log, name: str) -> Iterator[Entry]:
@@ -200,10 +222,16 @@ def _duplicates(identities: Mapping[int, Identity], verdict: Verdict) -> Iterato
         if identity.same_as is not None:
             repeats[identity.same_as].append(card)
     for first, rest in repeats.items():
-        yield Finding("one-die", f"Cards {listed([first, *rest])} read as one die.", verdict)
+        message = f"Cards {listed([first, *rest])} read as one die."
+        if verdict is not Verdict.PASS and identities[first].shared_floor_plan:
+            # Only the clocks part such cards, and two honest ones have come near.
+            message += " Other dies have their floor plan, and can read alike; `gpuwitness check` settles it."
+            yield Finding("one-die", message, Verdict.INCONCLUSIVE)
+        else:
+            yield Finding("one-die", message, verdict)
 
 
-def _swaps(identities: Mapping[int, Identity], before: list[Named]) -> Iterator[Finding]:
+def _swaps(identities: Mapping[int, Identity], before: Sequence[Named]) -> Iterator[Finding]:
     """A swap needs a card that came and one that went. A card that cannot be told may be one that stayed."""
     present, earlier = {each.id for each in identities.values()}, {each.id for each in before}
     gone = [each for each in before if each.id not in present]

@@ -12,7 +12,7 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.home import home
 from gpuwitness.core.text import printable
 from gpuwitness.features.identity.population import Labelled, label
-from gpuwitness.features.identity.reading import READOUTS_OF, Floats, Reading, Series
+from gpuwitness.features.identity.reading import Floats, Reading, Series
 from gpuwitness.features.identity.sightings import Candidate, Named
 from gpuwitness.worker.die import PROBE
 
@@ -148,7 +148,7 @@ class Store:
         if len(rows) >= KEPT_READINGS or self.owner(reading):
             return
         run("INSERT INTO readings VALUES (?, ?, ?)", (reading.id, card, msgspec.msgpack.encode(reading)))
-        if reading.probe in READOUTS_OF:
+        if reading.probe == PROBE:
             traits = np.mean(
                 [each.traits() for each in (reading, *(_decoded(row[0]) for row in rows))], axis=0
             )

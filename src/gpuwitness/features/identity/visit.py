@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.features.identity import matching
 from gpuwitness.features.identity.reading import Floats, Reading, take_readings
-from gpuwitness.features.identity.sightings import Candidate, Known, Taken, Untold, sight
+from gpuwitness.features.identity.sightings import Known, LookUp, Named, Taken, Untold, sight
 from gpuwitness.features.identity.store import Store, open_store
 from gpuwitness.hosts.inventory import Inventory
 from gpuwitness.hosts.session import Session
@@ -21,24 +21,24 @@ def visit(
     inventory: Inventory,
     cards: Iterable[int] | None = None,
     listings: Sequence[str] | None = None,
-) -> None:
+) -> LookUp:
     """Closes the session. Trouble with a card or with the database is recorded as a reason, never raised.
 
     A fleet gives `listings`, whose last cards bound the search. Several are those of a joint check.
+    Returns the look-up with the names, places and unrelated cards that the record is not given.
     """
     answers = take_readings(session, inventory, cards)
     session.close()
-    readings = {}
+    readings, untold = {}, []
     for card, answer in answers.items():
         if isinstance(answer, Reading):
             readings[card] = answer
-            journal.observe(
-                "reading", Taken(card, msgspec.structs.replace(answer, body=b"")), blobs=[answer.body]
-            )
+            journal.observe("reading", Taken(card, replace(answer, body=b"")), blobs=[answer.body])
         else:
-            journal.observe("untold", Untold(card, f"It could not be read: {answer.message}"))
+            untold.append(Untold(card, f"It could not be read: {answer.message}"))
+            journal.observe("untold", untold[-1])
     if not readings:
-        return
+        return LookUp(untold=untold)
     try:
         with open_store(session.simulated) as store:
             known = look_up(store, readings, listings)
@@ -52,13 +52,24 @@ def visit(
                     store.set_visit(place, set(told.values()), keep=not everyone)
     except WitnessError as error:
         for card in readings:
-            journal.observe("untold", Untold(card, error.message))
-        return
-    for each in known.values():
-        journal.observe("known", each)
+            journal.observe("untold", Untold(card, "The verifier's card database could not be used."))
+        return LookUp(untold=[*untold, *(Untold(card, error.message) for card in readings)])
+    for card, each in known.items():
+        journal.observe("known", _publishable(each, readings[card]))
     # A card that was not asked for a reading may be the one that seems to have gone.
-    if len(answers) == len(inventory.cards):
-        journal.observe("last-visit", before)
+    if len(answers) < len(inventory.cards):
+        return LookUp([*known.values()], untold)
+    journal.observe("last-visit", [Named(id=each.id) for each in before])
+    return LookUp([*known.values()], untold, before)
+
+
+def _publishable(known: Known, reading: Reading) -> Known:
+    """Only the cards that bear on the outcome, and not what they are called or where they were rented."""
+    if not (known.scale and known.nearest):
+        return known
+    scores = known.scale.fused(reading.traits()[None], np.stack([each.array() for each in known.nearest]))[0]
+    near = (each for each, score in zip(known.nearest, scores, strict=True) if score > matching.NEW)
+    return replace(known, nearest=tuple(replace(each, name=None, last_target=None) for each in near))
 
 
 def look_up(
@@ -73,7 +84,7 @@ def look_up(
             other_probe = store.has_other_probe(first.series)
             scores = scale.fused(np.stack([reading.traits() for reading in alike.values()]), enrolled)
             for card, row in zip(alike, scores, strict=True):
-                nearest = tuple(_candidate(store, ids[at], row[at]) for at in np.argsort(-row)[:2])
+                nearest = tuple(store.candidate(ids[at]) for at in np.argsort(-row)[:2])
                 known[card] = Known(
                     card=card,
                     scale=scale,
@@ -83,12 +94,6 @@ def look_up(
                     other_probe=other_probe,
                 )
     return known
-
-
-def _candidate(store: Store, card: str, score: float) -> Candidate:
-    """A record is passed on, so it does not say what an unrelated card is called or where it was rented."""
-    found = store.candidate(card)
-    return found if score > matching.NEW else Candidate(id=found.id, traits=found.traits)
 
 
 def _false_match_bound(reference: Sequence[Floats], scale: matching.Scale) -> float | None:
