@@ -1,11 +1,17 @@
-"""Reading a file of bounded size, and replacing one in a single step."""
+"""Reading a file of bounded size, and writing one in a single step over nothing that is another's."""
 
 import errno
 import os
-from collections.abc import Iterable
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
+
+DRAFT_PREFIX = ".gpuwitness-"
 
 
 def read_bounded(path: str | os.PathLike[str], most_bytes: int) -> bytes:
@@ -17,21 +23,61 @@ def read_bounded(path: str | os.PathLike[str], most_bytes: int) -> bytes:
     return data
 
 
-def write_whole(path: Path, parts: Iterable[bytes]) -> None:
+def require_writable(path: Path, is_ours: Callable[[bytes], bool], what: str) -> None:
+    """Before any work is done: `path` is new, empty, a stream, or holds `what`, as `is_ours` tells."""
+    with _writing(path):
+        if _is_stream(path):
+            return
+        if path.exists() and not (path.is_file() and _holds_only(path, is_ours)):
+            raise WitnessError(
+                "file-exists", f"{path} exists already, and is not {what}; move it, or name another file."
+            )
+        with _draft_of(path):
+            pass
+
+
+def write_whole(path: Path, parts: Iterable[bytes], *, replace: bool = True) -> None:
     """Nobody sees half of the file, and after a failure the old one stands."""
-    try:
-        if path.exists() and not path.is_file():  # Such as a pipe, which must stay one.
+    with _writing(path):
+        if replace and _is_stream(path):
             with path.open("wb") as file:
                 file.writelines(parts)
             return
-        real = Path(os.path.realpath(path))
-        draft = real.with_name(f".gpuwitness-{os.getpid()}.draft")
-        try:
+        with _draft_of(path) as draft:
             with draft.open("wb") as file:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, draft)
                 file.writelines(parts)
-            draft.replace(real)
-        finally:
-            draft.unlink(missing_ok=True)
+                file.flush()
+                os.fsync(file.fileno())
+            if not replace and os.path.lexists(path):
+                raise FileExistsError(errno.EEXIST, "it exists already")
+            draft.replace(os.path.realpath(path))
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _holds_only(path: Path, is_ours: Callable[[bytes], bool]) -> bool:
+    size = path.stat().st_size
+    return not size or (size <= limits.REPLACED_BYTES and is_ours(read_bounded(path, limits.REPLACED_BYTES)))
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    draft = Path(os.path.realpath(path)).parent / f"{DRAFT_PREFIX}{secrets.token_hex(8)}.draft"
+    draft.touch(exist_ok=False)
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise WitnessError(
             "cannot-write", f"Cannot write {path} ({error.strerror}); mend that, or name another place."

@@ -7,11 +7,16 @@ GIB = 1 << 30
 # Text and settings
 TEXT_CHARS = 300
 POLICY_BYTES = 64 * KIB
+POLICY_DOTS_A_LINE = 64  # TOML's reader takes the square of a dotted key's length. A setting has one.
+REPLACED_BYTES = (
+    256 * MIB
+)  # Read of an output file that exists, to tell whether it is an earlier one of ours.
 
 # Reaching a host
 TARGET_CHARS = 8 * KIB
 SSH_CONNECT_S = 15
 SHELL_START_S = 30  # From starting a transport to a shell that answers.
+PROMPT_S = 10  # Of that, the silence after which a terminal that shows no prompt is typed at.
 WORKER_START_S = 60  # From there to a worker that serves.
 START_TEXT_BYTES = 1 * MIB  # Banners and a shell's start-up text.
 KEPT_TEXT_BYTES = 8 * KIB  # The end of that text, kept to explain a failure.
@@ -34,7 +39,7 @@ RECORD_BYTES = 32 * GIB
 RECORD_DIRECTORY_BYTES = 64 * MIB
 RECORD_INFLATION = 32
 RECORD_INFLATION_SLACK_BYTES = 16 * MIB
-CHECKPOINT_BYTES = 4 * KIB
+CHECKPOINT_BYTES = 128 * KIB  # C2SP asks for room for 16 signatures of 5 KB.
 KEY_FILE_BYTES = 256 * KIB
 
 # What a stranger's record may ask of `verify`, in estimated core-seconds: a base, and more by its size.
@@ -98,6 +103,8 @@ PAGE_FINDINGS_A_HOST = 16
 # A fleet
 HOSTS_FILE_BYTES = 256 * MIB
 HOSTS_FILE_LINES = 2_000_000  # A spreadsheet can save a million empty rows.
+HOSTS_LINE_CHARS = 64 * KIB  # Less the space at its ends. A spreadsheet has at most 16,384 columns.
+HOSTS_LINE_WORDS = 64  # Before its target ends. A pasted ssh command has a dozen.
 FLEET_JOBS = 256  # Each costs three of the usual 1,024 descriptors.
 FLEET_LOOKUP_CARDS = 1000  # Enrolled cards that a listing's dies are held against, besides its own.
 

@@ -1,5 +1,6 @@
 """The thresholds that turn proven figures into a verdict. They belong to the reader, not to the record."""
 
+import re
 import tomllib
 from os import PathLike
 from typing import Annotated
@@ -33,8 +34,12 @@ def load_policy(path: str | PathLike[str] | None) -> Policy:
     if path is None:
         return Policy()
     try:
-        data = read_bounded(path, limits.POLICY_BYTES)
-        table = tomllib.loads(data.decode("utf-8-sig"))
+        text = read_bounded(path, limits.POLICY_BYTES).decode("utf-8-sig")
+        # Even a line that starts with # can hold a key, if a string that began above it ends there.
+        lines = (line for line in text.split("\n") if not re.fullmatch(r"\s*#[^\"']*", line))
+        if any(line.count(".") > limits.POLICY_DOTS_A_LINE for line in lines):
+            raise ValueError(f"a line has over {limits.POLICY_DOTS_A_LINE} dots")
+        table = tomllib.loads(text)
         settings = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
         if len(settings) < len(table):
             raise ValueError("it gives one setting twice")

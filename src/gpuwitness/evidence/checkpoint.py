@@ -14,11 +14,13 @@ from gpuwitness.evidence.merkle import Frontier
 
 FORMAT = 1
 
-# Every format keeps the origin's start, the key as the text's last line, and the one signature.
+_BASE64 = "(?:[A-Za-z0-9+/]{4}){2,}+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
+_SIGNATURE = re.compile(rf"\N{{EM DASH}} ([^\s+\x00-\x1f\udc80-\udcff]+) ({_BASE64})\n")
+# Every format keeps the origin's start, the key as the text's last line, and that key's signature.
 _NOTE = re.compile(
     rf"(?P<text>gpuwitness/(?P<format>[1-9][0-9]{{0,5}})/(?P<body>(?:[ -~]+\n)+)"
     rf"key (?P<key>{keys.KEY_PATTERN})\n)"
-    rf"\n\N{{EM DASH}} {keys.KEY_NAME} (?P<signature>[A-Za-z0-9+/]{{91}}=)\n"
+    rf"\n(?P<signatures>(?:{_SIGNATURE.pattern})+)"
 )
 _BODY = re.compile(r"([0-9a-f]{64})\n([1-9][0-9]{0,18})\n([A-Za-z0-9+/]{43}=)\nlast ([0-9a-f]{64})\n")
 
@@ -65,10 +67,16 @@ def sign(head: Head, key: Ed25519PrivateKey) -> bytes:
 
 def check(note: bytes) -> tuple[Head, str]:
     """The head that was signed, and the key that signed it. Whether to trust that key is the reader's say."""
-    parts = _NOTE.fullmatch(note.decode(errors="replace"))
+    parts = _NOTE.fullmatch(note.decode(errors="surrogateescape"))
     if parts is None:
         raise Altered("bad-checkpoint", "The checkpoint is not a signed note of a gpuwitness log.")
-    if not _signature_holds(parts["text"], parts["key"], parts["signature"]):
+    # C2SP has a reader pass over the signatures of other keys, such as a witness's.
+    own = {
+        encoded
+        for name, encoded in _SIGNATURE.findall(parts["signatures"])
+        if parts["key"].startswith(f"{name}+{base64.b64decode(encoded)[:4].hex()}+")
+    }
+    if not own or not all(_signature_holds(parts["text"], parts["key"], encoded) for encoded in own):
         raise Altered("bad-checkpoint", "The checkpoint was changed: its signature does not hold.")
     if int(parts["format"]) != FORMAT:
         raise WitnessError(
@@ -89,4 +97,4 @@ def _signature_holds(text: str, key_text: str, encoded: str) -> bool:
     except (ValueError, InvalidSignature):
         return False
     # Base64's last character has two spare bits, which must not be free to change.
-    return signature[:4] == keys.key_id(key) and base64.b64encode(signature).decode() == encoded
+    return base64.b64encode(signature).decode() == encoded

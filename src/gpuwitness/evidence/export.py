@@ -4,6 +4,7 @@ import base64
 from collections.abc import Mapping
 from contextlib import closing
 
+import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from gpuwitness.core.errors import WitnessError
@@ -15,7 +16,16 @@ from gpuwitness.evidence.record import Record
 
 PREDICATE_TYPE = "urn:gpuwitness:verification:v1"
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
+_PROOF_HEADER = b"c2sp.org/tlog-proof@v1"
 _NAMES_SHOWN = 8
+
+
+class _Envelope(msgspec.Struct, frozen=True):
+    payload: bytes
+
+
+class _Statement(msgspec.Struct, frozen=True, rename="camel"):
+    predicate_type: str
 
 
 def attestation(name: str, sha256: str, predicate: Mapping[str, object], key: Ed25519PrivateKey) -> bytes:
@@ -33,6 +43,15 @@ def attestation(name: str, sha256: str, predicate: Mapping[str, object], key: Ed
     return canonical({"payloadType": _PAYLOAD_TYPE, "payload": payload, "signatures": signatures}) + b"\n"
 
 
+def is_attestation(data: bytes) -> bool:
+    """One of ours and nothing else: a bundle can hold other tools' statements on further lines."""
+    try:
+        payload = msgspec.json.decode(data, type=_Envelope).payload
+        return msgspec.json.decode(payload, type=_Statement).predicate_type == PREDICATE_TYPE
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return False
+
+
 def pre_authentication(payload_type: str, payload: bytes) -> bytes:
     """What DSSE signs. No checkpoint starts so, which lets one key sign both."""
     kind = payload_type.encode()
@@ -46,11 +65,15 @@ def inclusion_proof(record: Record, wanted: str) -> bytes:
     path = merkle.prove_inclusion(leaves, claim.position - 1)
     extra = _line(next(record.entries())) + _line(claim)
     head = [
-        b"c2sp.org/tlog-proof@v1",
+        _PROOF_HEADER,
         b"extra " + base64.b64encode(extra),
         b"index %d" % (claim.position - 1),
     ]
     return b"\n".join([*head, *map(base64.b64encode, path), b"", checkpoint_of(record)])
+
+
+def is_inclusion_proof(data: bytes) -> bool:
+    return data.startswith(_PROOF_HEADER) and b"\n\ngpuwitness/" in data
 
 
 def checkpoint_of(record: Record) -> bytes:

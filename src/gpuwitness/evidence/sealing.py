@@ -101,6 +101,7 @@ def seal(folder: Path, out: Path, key: Ed25519PrivateKey) -> Sealed:
             # What deflates so well that a reader would take it for a bomb is packed again, stored.
             if not inflates_too_far(sum(each.file_size for each in archive.filelist), draft.stat().st_size):
                 break
+        refuse_to_replace(out)  # Packing can take minutes.
         draft.replace(out)
     finally:
         draft.unlink(missing_ok=True)

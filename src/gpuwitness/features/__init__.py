@@ -43,6 +43,8 @@ class Records:
     """A function of a result and its record, which gives the sections of its page."""
     compare: Place | None = None
     """A function of two records and the reader's `Trust`, which gives a result."""
+    weights: Place | None = None
+    """A function of a result, its record and a file of weights, which adds whether the record holds those."""
 
 
 @dataclass(frozen=True)
@@ -114,3 +116,8 @@ def page_of(kind: str) -> "Callable[..., Iterable[Section]] | None":
 def comparison_of(kind: str) -> "Callable[..., Result] | None":
     compare: Callable[..., Result] | None = _of_kind(kind, lambda records: records.compare)
     return compare
+
+
+def weights_check_of(kind: str) -> "Callable[..., Result] | None":
+    check: Callable[..., Result] | None = _of_kind(kind, lambda records: records.weights)
+    return check

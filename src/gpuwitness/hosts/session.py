@@ -14,6 +14,7 @@ import msgspec
 from gpuwitness.core import clock, limits
 from gpuwitness.core.clock import NS_PER_S, Clock, ModelledClock, RealClock
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.home import without_home
 from gpuwitness.core.refusal import Refusal
 from gpuwitness.core.text import printable
 from gpuwitness.hosts import targets
@@ -156,7 +157,9 @@ class Session:
     def _read(self, arrival: Arrival, reply_type: type[T], arrived_ns: int) -> Reply[T] | Refused:
         if (error := arrival.header.error) is not None:
             allowed = _HOST_CODE.fullmatch(error.code) and error.code not in VERIFIER_CODES
-            return Refused(error.code if allowed else "worker-error", printable(error.message), arrived_ns)
+            return Refused(
+                error.code if allowed else "worker-error", printable(without_home(error.message)), arrived_ns
+            )
         try:
             return Reply(msgspec.json.decode(arrival.header.value, type=reply_type), arrival.body, arrived_ns)
         except (msgspec.DecodeError, ValueError, RecursionError) as problem:

@@ -84,14 +84,23 @@ def start_ssh(target: Ssh, launch: Launch) -> ProcessLink:
     if settings.get("stricthostkeychecking") == "ask":
         options.insert(0, "-oStrictHostKeyChecking=accept-new")
 
-    attempts = [["-T", "--", target.host, "sh"], ["-tt", "--", target.host]]
-    for ending in attempts[::-1] if target.terminal else attempts:
+    wants_a_screen = False
+    for terminal in (True, False) if target.terminal else (False, True):
+        if terminal and wants_a_screen:
+            break
+        ending = ["-tt", "--", target.host] if terminal else ["-T", "--", target.host, "sh"]
         try:
-            return start(["ssh", *options, *ending], _ENVIRONMENT, launch)
+            return start(["ssh", *options, *ending], _ENVIRONMENT, launch, terminal=terminal)
         except NoShell as failure:
             if error := _explain(target, settings, failure):
                 raise error from None
-            reason = failure.reason
+            reason, wants_a_screen = failure.reason, wants_a_screen or failure.wants_a_screen
+    if wants_a_screen:
+        raise WitnessError(
+            "login-takes-screen",
+            f"Logging in to {target.label} starts tmux, screen or a menu, so nothing was typed there; "
+            "turn that off on the host (on Vast, `touch ~/.no_auto_tmux`), or take it out of ~/.bashrc.",
+        )
     raise WitnessError(
         "no-shell",
         f"{target.label} gave no shell, with a terminal or without ({reason}); "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gpuwitness.core.files import write_whole
+from gpuwitness.core.files import require_writable, write_whole
 from gpuwitness.core.text import printable
 
 
@@ -23,6 +23,14 @@ class Metric:
 def write(path: Path, metrics: Iterable[Metric]) -> None:
     """Replaces the file in one step, so that a scrape never sees half of it."""
     write_whole(path, (line.encode() for line in lines(metrics)))
+
+
+def require_replaceable(path: Path, prefix: str) -> None:
+    """Only a file of nothing but the metrics whose names start so is an earlier one of the same use."""
+    starts = tuple(f"{lead}{prefix}".encode() for lead in ("", "# HELP ", "# TYPE "))
+    require_writable(
+        path, lambda data: all(line.startswith(starts) for line in data.splitlines()), f"{prefix}* metrics"
+    )
 
 
 def lines(metrics: Iterable[Metric]) -> Iterator[str]:

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from gpuwitness.core.policy import Policy
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Label, Verdict, verdict_of, worst_first
+from gpuwitness.evidence import trust
 from gpuwitness.evidence.entries import Altered
 from gpuwitness.evidence.kinds import Log, only
-from gpuwitness.features.bench import differential, exact, figures, freivalds, judge, plan
+from gpuwitness.features.bench import differential, exact, figures, freivalds, judge, plan, plausible
 from gpuwitness.features.bench.gather import Evidence, earlier_traces, gather
 from gpuwitness.features.bench.observations import Output, Request
 from gpuwitness.features.bench.results import BenchCard, BenchResult, Measurement, Sample, Soak, Step
@@ -31,10 +32,11 @@ def decide(log: Log, policy: Policy) -> BenchResult:
     request = only(log, "request").read(Request)
     earlier, cards, rebuilt = earlier_traces(log), [], []
     findings: list[Finding] = []
+    beside_source: list[Finding] = []
     if request.target == CPU:
         done = {entry.parents[0]: entry.read(exact.Rebuilt) for entry in log.entries("rebuilt/1")}
         rebuilt = [differential.on_a_cpu(trace, done.get(hash)) for hash, trace in earlier.items()]
-        findings += differential.findings(rebuilt, "The earlier record and the CPU")
+        beside_source += differential.findings(rebuilt, "The earlier record and the CPU")
         due = (entry for entry in log.entries("earlier") if entry.read(Output).workload.is_exact)
         if not all(entry.hash in done and entry.hash in earlier for entry in due):
             findings.append(Finding("unproven", "Not every output was rebuilt.", Verdict.INCONCLUSIVE))
@@ -51,13 +53,22 @@ def decide(log: Log, policy: Policy) -> BenchResult:
             traces.append([each.trace for each in own if each.summary])
             if request.source_sha256:
                 judged = list(differential.between_cards([*earlier.values()], traces[index]))
-                findings += differential.findings(judged, f"The earlier record and card {index}")
+                beside_source += differential.findings(judged, f"The earlier record and card {index}")
                 rebuilt += judged
             if index and traces[0] and traces[index]:
                 judged = list(differential.between_cards(traces[0], traces[index]))
                 findings += differential.findings(judged, f"Cards 0 and {index}")
+    findings += plausible.unplanned(log, request)
+    recorded = None
+    if request.unknown_signer:
+        # The other side of the comparison is a stranger's word. What a card here got wrong stands.
+        recorded = verdict_of([*findings, *beside_source])
+        reason = trust.unknown_signer([printable(request.unknown_signer)], recorded)
+        beside_source = [reason, *map(trust.withheld, beside_source)]
+    findings += beside_source
     return BenchResult(
         verdict=verdict_of(findings),
+        recorded_verdict=recorded,
         simulated=log.simulated,
         findings=worst_first(findings),
         target=printable(request.target),
@@ -118,6 +129,8 @@ class _Card:
                 )
                 samples.append(sample)
                 last_s, last_checks = reading.time_s, reading.checks
+            mean = figures.rate(self._log, each.output.workload, last_checks, last_s)
+            self._found += plausible.impossible_rate("soak", self._card, each.output.workload, mean)
             start_s, checks, differences = sample.time_s, sample.checks, sample.differences
         # Spells' times are added in floating point.
         if start_s < 0.999 * request.soak_s:
@@ -142,6 +155,8 @@ class _Card:
         needs_guards = freivalds.sketch_bytes(workload) or not workload.is_exact
         if not summary or not evidence.shown or (needs_guards and not evidence.residuals):
             found += self._unproven(name, always=True)
+        if summary:
+            found += plausible.impossible_rate(name, self._card, workload, summary.rate)
         label = Label.RECOMPUTED if isinstance(workload, Atomics) else Label.REPORTED
         guards, digest = judge.guards(evidence.residuals, self._cap, label), exact.digest(evidence.bands)
         measurement = Measurement(

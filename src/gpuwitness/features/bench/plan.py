@@ -29,6 +29,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     draws: int
 
 
+# Stored records are held to these two plans, so another plan is added beside them.
 # Under 2048 a product takes less time than Python does to launch it. A copy of 1 GiB outruns any cache.
 REAL = Plan(
     products=((2048, 2048), (4096, 4096), (8192, 8192)),

@@ -15,7 +15,7 @@ import msgspec
 
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
-from gpuwitness.core.files import read_bounded, write_whole
+from gpuwitness.core.files import DRAFT_PREFIX, read_bounded, write_whole
 from gpuwitness.core.policy import Policy
 from gpuwitness.evidence import sealing
 from gpuwitness.features.fleet.listings import Listing
@@ -46,7 +46,7 @@ class Folder:
     def __init__(self, path: Path, settings: Settings, undo: ExitStack) -> None:
         self.path = path
         path.mkdir(parents=True, exist_ok=True)
-        if not (path / RESULTS).exists() and any(path.iterdir()):
+        if not _is_a_runs(path):
             raise WitnessError("bad-folder", f"{path} holds other files; name a new folder with --out.")
         self._file = (path / RESULTS).open("a+b")
         undo.callback(self._close)
@@ -117,10 +117,7 @@ class Folder:
 
     def _agree(self, settings: Settings) -> bytes:
         path = self.path / _RUN
-        try:
-            run = msgspec.json.decode(read_bounded(path, limits.POLICY_BYTES), type=_Run)
-        except (FileNotFoundError, ValueError, msgspec.DecodeError):
-            run = None
+        run = _read_run(path)
         if not self._file.tell():
             # With no verdict yet the settings are free, but the ids of attempts that were cut short stay.
             run = _Run(1, settings, run.salt if run else secrets.token_bytes(16))
@@ -143,7 +140,7 @@ class Folder:
                 break
             try:
                 self._note(msgspec.json.decode(line, type=Outcome), offset)
-            except (ValueError, msgspec.DecodeError):
+            except (ValueError, RecursionError, msgspec.DecodeError):
                 raise WitnessError(
                     "bad-folder",
                     f"Line {number} of {self.path / RESULTS} is damaged; remove it to check that host again.",
@@ -158,6 +155,21 @@ class Folder:
     def _read(self, offset: int) -> Outcome:
         self._file.seek(offset)
         return msgspec.json.decode(self._file.readline(), type=Outcome)
+
+
+def _read_run(path: Path) -> _Run | None:
+    try:
+        return msgspec.json.decode(read_bounded(path, limits.POLICY_BYTES), type=_Run)
+    except (FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError):
+        return None
+
+
+def _is_a_runs(folder: Path) -> bool:
+    """Other programs write a results.jsonl too. A run that was killed at once leaves only an empty one."""
+    names = {each.name for each in folder.iterdir() if not each.name.startswith(DRAFT_PREFIX)}
+    if RESULTS not in names:
+        return not names
+    return names == {RESULTS} or bool((folder / RESULTS).stat().st_size or _read_run(folder / _RUN))
 
 
 @contextmanager

@@ -111,10 +111,12 @@ def settle(visitor: Visitor, group: Sequence[Suspect], pulse: Pulse) -> list[Out
                 joint = msgspec.structs.replace(joint, record=record, cards_proven=_worth(result))
                 for host, span in zip(present, together.spans, strict=True):
                     found[host] = [*excused(_own(result, span), result.simulated, pulse.stall_s())]
-    return [concluded(each, joint, found[each.alone.id]) for each in group]
+    return [concluded(each, joint, found[each.alone.id], each.alone.id in present) for each in group]
 
 
-def concluded(suspect: Suspect, joint: Joint, findings: Sequence[Finding]) -> Outcome:
+def concluded(
+    suspect: Suspect, joint: Joint, findings: Sequence[Finding], took_part: bool = False
+) -> Outcome:
     worth = round(joint.cards_proven)
     amount = "one card's" if worth == 1 else f"{worth} cards'"
     message = (
@@ -130,7 +132,10 @@ def concluded(suspect: Suspect, joint: Joint, findings: Sequence[Finding]) -> Ou
         *[Finding("joint-check", message)] * (joint.record is not None),
     ]
     outcome = suspect.alone.with_findings(*notes, *own, *suspect.alone.findings)
-    return msgspec.structs.replace(outcome, joint=joint)
+    record = outcome.record
+    if outcome.verdict is not suspect.alone.verdict:  # Its own record would verify as better than its line.
+        record = joint.record if took_part else None
+    return msgspec.structs.replace(outcome, joint=joint, record=record, record_alone=suspect.alone.record)
 
 
 def _same_cards(inventory: Inventory, alone: Outcome) -> Inventory:

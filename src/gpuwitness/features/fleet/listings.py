@@ -113,7 +113,15 @@ def _lines(path: Path) -> list[str]:
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
     if text.count("\n") > limits.HOSTS_FILE_LINES:
         raise _bad(path, f"it is too long; split it into files of under {limits.HOSTS_FILE_LINES:,} lines.")
-    return text.split("\n")
+    lines = text.split("\n")
+    for at, line in enumerate(lines):
+        if len(line) > limits.TARGET_CHARS:
+            lines[at] = line.strip(" \xa0")
+        if len(lines[at]) > limits.HOSTS_LINE_CHARS:
+            raise _bad(
+                path, f"line {at + 1}: it is too long, at over {limits.HOSTS_LINE_CHARS:,} characters."
+            )
+    return lines
 
 
 def _checked(listing: Listing, is_first: bool) -> Listing:
@@ -151,14 +159,21 @@ def _rows(
     lines: Sequence[str], header: Header, expect: str | None, notes: list[Finding]
 ) -> Iterator[Listing]:
     notes += header.notes(expect is not None)
-    hidden = []
+    hidden, unheld = [], []
     for row in rows(lines, header):
         if not row.commented:
             listing = _row(row.line, row.cells, expect)
             _refuse_unread_cards(row, listing.expect)
+            if not listing.expect and "expect" in row.cells:
+                unheld.append(row.line)
             yield listing
         elif is_target(row.cells["target"]):
             hidden.append(row.line)
+    if unheld:
+        message = (
+            f"Rows that name no cards are held to the host's word: {len(unheld)}, from line {unheld[0]}."
+        )
+        notes.append(Finding("nothing-expected", message))
     if hidden:
         message = f"Hosts whose row starts with # were left out: {len(hidden)}, from line {hidden[0]}."
         notes.append(Finding("commented-hosts", message))
@@ -172,6 +187,8 @@ def _row(line: int, cells: dict[str, str], default: str | None) -> Listing:
         raise BadLine(line, f"its count of cards is '{printable(count, 40)}'; write a whole number.")
     if count and not sold:
         raise BadLine(line, "it gives a count of cards but no model; add one in a column named 'expect'.")
+    if "count" in cells and not count and sold and not _count(sold):
+        raise BadLine(line, "its count is empty, so any number of cards would pass; fill it in.")
     if count and sold:
         counted = _count(sold)
         if counted not in (None, int(count)):
@@ -202,6 +219,8 @@ def _plain(lines: Sequence[str]) -> Iterator[Listing]:
         if _EMPTY.fullmatch(line):
             continue
         target, expect = _split(line)
+        if not target:
+            raise BadLine(number, f"no target stands in its first {limits.HOSTS_LINE_WORDS} words. {_FORM}")
         if not expect and _may_end_in_cards(line, target):
             raise BadLine(
                 number,
@@ -218,7 +237,12 @@ def _split(line: str) -> tuple[str, str]:
     if quoted := _QUOTED.fullmatch(line):
         return quoted[1].replace('""', '"'), _tail(quoted[2])
     command = line.lower().startswith("exec:")
-    for gap in re.finditer(r"\s*[\t,;|]\s*|\s+(?=#)" if command else _SPACE, line):
+    gaps = re.finditer(_SPACE, line)
+    if command:  # A space alone parts its words.
+        gaps = (gap for gap in gaps if re.search("[\t,;|]", gap[0]) or line.startswith("#", gap.end()))
+    for count, gap in enumerate(gaps):
+        if count == limits.HOSTS_LINE_WORDS:
+            return "", ""
         target, rest = line[: gap.start()], line[gap.end() :]
         if not rest.startswith("-") and is_target(target):
             return target, _tail(rest)

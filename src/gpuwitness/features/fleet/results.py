@@ -30,7 +30,9 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     cards: tuple[CardResult, ...] = ()
     record: str | None = None
-    """Relative to the run's folder."""
+    """The one that the verdict rests on, relative to the run's folder."""
+    record_alone: str | None = None
+    """After a joint check: that of its first check, which the figures in `cards` are from."""
     joint: Joint | None = None
     finished: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
     stall_s: float = 0.0

@@ -148,7 +148,7 @@ def _records(lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[s
 def rows(lines: Sequence[str], header: Header) -> Iterator[Row]:
     titles, columns = [title.strip() for title in header.titles], header.columns()
     width = max(at for at, title in enumerate(titles, 1) if title)
-    others = [at for at in range(width) if at not in columns.values()]
+    taken = set(columns.values())
     for line, cells in _records(lines, header):
         if _FILLER.fullmatch("".join(cells)) or cells == titles:
             continue
@@ -157,6 +157,5 @@ def rows(lines: Sequence[str], header: Header) -> Iterator[Row]:
             advice = f"give each column a title, and quote any cell that holds {header.separator!r}"
             raise BadLine(line, f"it has more cells than the header; {advice}.")
         read = {column: "".join(cells[at : at + 1]) for column, at in columns.items()}
-        yield Row(
-            line, read, [(titles[at], cells[at]) for at in others if any(cells[at : at + 1])], commented
-        )
+        unread = [(titles[at], cell) for at, cell in enumerate(cells[:width]) if cell and at not in taken]
+        yield Row(line, read, unread, commented)

@@ -9,6 +9,7 @@ import msgspec
 
 from gpuwitness import catalog
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.home import without_home
 from gpuwitness.core.verdict import Finding, Verdict
 from gpuwitness.evidence import keys
 from gpuwitness.features.check.results import CheckResult
@@ -108,7 +109,7 @@ def hosts_fault(error: WitnessError) -> Finding:
     """Raises the error again if it is this machine's."""
     if error.code in _OURS and error.__context__ is not None:
         raise error
-    return Finding(error.code, error.message, Verdict.ERROR)
+    return Finding(error.code, without_home(error.message), Verdict.ERROR)
 
 
 def excused(findings: tuple[Finding, ...], simulated: bool, stall_s: float) -> tuple[Finding, ...]:

@@ -14,7 +14,7 @@ from gpuwitness.evidence.kinds import Kind, Log, Work, only
 from gpuwitness.features.probe import wire
 from gpuwitness.features.probe.black_box import Declined, Floats, Job
 from gpuwitness.features.probe.orders import most_products
-from gpuwitness.features.probe.recover import Calls, Outcome, recover
+from gpuwitness.features.probe.recover import CALLS, Calls, Outcome, recover
 from gpuwitness.hosts.inventory import Inventory
 from gpuwitness.workloads.costs import SLOW_PRODUCT_S
 
@@ -75,6 +75,9 @@ def decide(log: Log, policy: Policy) -> ProbeResult:
         orders=tuple(OrderedCall(each.call, each.order) for each in outcomes if each.order),
     )
     findings = tuple(_judge(outcomes, formats))
+    if request.calls != CALLS:  # Given a small shape, a library may pick an older design's instruction.
+        message = "These are not the calls that `probe` makes, so the profile may not be the card's own."
+        findings += (Finding("unplanned", message, Verdict.INCONCLUSIVE),)
     verdict = verdict_of(findings)
     return ProbeResult(
         verdict=verdict,

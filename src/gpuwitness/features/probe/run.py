@@ -10,6 +10,7 @@ import msgspec
 from gpuwitness.arithmetic.profile_file import encode_profile
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.files import write_whole
 from gpuwitness.core.policy import Policy
 from gpuwitness.core.progress import Progress, silent
 from gpuwitness.core.text import printable
@@ -69,13 +70,11 @@ def run_probe(
     if result.profile is None:
         return result
     try:
-        with path.open("xb") as file:
-            file.write(encode_profile(result.profile))
-    except OSError as error:
+        write_whole(path, [encode_profile(result.profile)], replace=False)
+    except WitnessError as error:
         raise WitnessError(
             "unwritable",
-            f"Cannot write the profile {path} ({error.strerror}); "
-            f"`gpuwitness verify {journal.path} --json` prints it under `profile`.",
+            f"{error.message} `gpuwitness verify {journal.path} --json` prints the profile under `profile`.",
         ) from None
     return msgspec.structs.replace(result, profile_file=str(path))
 

@@ -21,7 +21,7 @@ def report(
         str | None, typer.Option(help="Write this claim's inclusion proof, not a page.", metavar="NAME")
     ] = None,
     key: Annotated[
-        list[str] | None, typer.Option("--key", help="Trust this signer, as in verify.", metavar="KEY")
+        list[str] | None, typer.Option("--key", help="Its signer, as in verify.", metavar="KEY")
     ] = None,
     policy: output.PolicyFile = None,
     allow_simulated: Annotated[

@@ -5,16 +5,17 @@ import itertools
 import os
 import shlex
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from gpuwitness import features
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
-from gpuwitness.core.files import write_whole
+from gpuwitness.core.files import require_writable, write_whole
 from gpuwitness.core.policy import Policy, load_policy
 from gpuwitness.core.progress import Progress, silent
 from gpuwitness.core.text import printable
@@ -24,6 +25,21 @@ from gpuwitness.evidence.record import Record, open_record
 from gpuwitness.features.report.claims import opened_claims
 from gpuwitness.features.verify.steps import verify
 from gpuwitness.views.page_parts import Section, template
+
+
+class _Form(NamedTuple):
+    name: str
+    suffix: str
+    is_ours: Callable[[bytes], bool]
+
+
+def _is_page(data: bytes) -> bool:
+    return data.startswith(b"<!doctype html>") and b'<section id="record">\n<h2>Check this yourself' in data
+
+
+_PAGE = _Form("a page", ".html", _is_page)
+_STATEMENT = _Form("a statement", ".intoto.jsonl", export.is_attestation)
+_PROOF = _Form("a proof", ".tlog-proof", export.is_inclusion_proof)
 
 
 def report(
@@ -41,8 +57,9 @@ def report(
     if in_toto and claim is not None:
         raise WitnessError("bad-usage", "--in-toto and --claim each write one file; give one at a time.")
     thresholds = load_policy(policy)
-    suffix = ".intoto.jsonl" if in_toto else ".html" if claim is None else ".tlog-proof"
-    target = _target(Path(out or os.path.splitext(path)[0] + suffix))  # noqa: PTH122 (never raises)
+    form = _STATEMENT if in_toto else _PAGE if claim is None else _PROOF
+    target = Path(out or os.path.splitext(path)[0] + form.suffix)  # noqa: PTH122 (never raises)
+    _require_free(target, form)
     result = verify(path, key=key, policy=thresholds, allow_simulated=allow_simulated, progress=progress)
     if result.signer is None or (key is not None and not result.signer.trusted):
         return _noted(result, Finding("not-written", f"{target} was not written."))
@@ -57,19 +74,20 @@ def report(
             data = export.attestation(printable(record.path.name), sha256, predicate, keys.signing_key())
         else:
             data = _page(record, result, thresholds, sha256).encode()
+    _require_free(target, form)
     write_whole(target, [data])
     return _noted(result, Finding("written", f"Wrote {target}."))
 
 
-def _target(path: Path) -> Path:
-    """Elsewhere --out names a record, so this slip is an easy one."""
-    if path.suffix.lower() == ".gwr" or (path.is_file() and zipfile.is_zipfile(path)):
+def _require_free(path: Path, form: _Form) -> None:
+    """Elsewhere --out names a record, so that slip is an easy one."""
+    if path.suffix.lower() == ".gwr" or (os.path.isfile(path) and zipfile.is_zipfile(path)):  # noqa: PTH113
         raise WitnessError("bad-usage", f"{path} names a record; give --out a name such as page.html.")
     if path.name == keys.key_path().name or path.suffix == ".sqlite":
         raise WitnessError(
             "bad-usage", f"{path} names a key or your cards; give --out a name such as page.html."
         )
-    return path
+    require_writable(path, form.is_ours, f"{form.name} that `report` wrote")
 
 
 def _noted(result: Result, note: Finding) -> Result:
@@ -91,7 +109,9 @@ def _page(record: Record, result: Result, policy: Policy, sha256: str) -> str:
     findings = worst_first(result.findings)
     sections = iter(_sections(result, record))
     name = printable(record.path.name)
-    command = ["gpuwitness", "verify", f"./{name}", "--key", record.signer]
+    # To paste a stranger's key from their own record would be to trust them.
+    trusted = result.signer and result.signer.trusted
+    command = ["gpuwitness", "verify", f"./{name}", "--key", record.signer if trusted else "THEIR_KEY"]
     return template("record.html").render(
         record=record,
         result=result,

@@ -18,7 +18,7 @@ from gpuwitness.evidence.entries import Altered, Entry, canonical, follow
 from gpuwitness.evidence.kinds import Kind
 from gpuwitness.evidence.record import Record, open_record
 from gpuwitness.evidence.trust import Keys, Trust
-from gpuwitness.features import kind_named
+from gpuwitness.features import kind_named, weights_check_of
 from gpuwitness.features.verify.compare import with_weights
 
 # Work that was counted may read what it works on, such as one matrix in many products.
@@ -68,11 +68,17 @@ def verify(
                 signer=signer,
             )
             result = trust.applied(result, record)
-            return result if weights is None else with_weights(result, record, weights)
+            return result if weights is None else _with_weights(result, record, weights)
     except Altered as error:
         return Result(
             verdict=Verdict.FAIL, simulated=simulated, findings=(error.finding,), record=fspath(path)
         )
+
+
+def _with_weights(result: Result, record: Record, weights: str | PathLike[str]) -> Result:
+    if record.kind != "receipt" and weights_check_of(record.kind) is None:
+        raise WitnessError("not-a-receipt", f"{record.path} holds no weights; --weights goes with a receipt.")
+    return (weights_check_of(record.kind) or with_weights)(result, record, weights)
 
 
 def _limit_work(record: Record, kind: Kind) -> None:

@@ -57,6 +57,8 @@ def watch(
     try:
         if plan:
             output.finish(api.plan(slowdown, false_alarm, miss), as_json)
+        if metrics and (metrics.suffix == ".gwr" or (out and out.resolve() == metrics.resolve())):
+            raise WitnessError("bad-usage", f"{metrics} names a record; give --prometheus another file.")
         with live(metrics, on_alarm) as update:
             result = gpuwitness.watch(
                 target,

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +26,7 @@ from gpuwitness.features.watch.results import WatchResult
 from gpuwitness.views import prometheus
 from gpuwitness.views.terminal import badge, details
 
+_PREFIX = "gpuwitness_watch_"
 _CARD_METRICS = {
     "rounds_total": ("rounds", "Rounds watched."),
     "on_time_rounds_total": ("on_time", "Rounds that were proven by their deadline."),
@@ -79,16 +81,26 @@ def _split(command: str) -> list[str]:
 
 
 def _run_alarm(words: list[str], facts: dict[str, str]) -> None:
-    """Its output goes to stderr, since stdout is the result's. The watch outlives its failure."""
+    """The watch outlives its failure.
+
+    Its output goes to stderr, since stdout is the result's. It goes by way of a file, or else a reader who
+    has left would kill the command at its first word.
+    """
     try:
-        subprocess.run(
-            words,
-            env=os.environ | facts,
-            stdin=subprocess.DEVNULL,
-            stdout=2,
-            timeout=limits.ALARM_COMMAND_S,
-            check=True,
-        )
+        with tempfile.TemporaryFile() as said:
+            try:
+                subprocess.run(
+                    words,
+                    env=os.environ | facts,
+                    stdin=subprocess.DEVNULL,
+                    stdout=said,
+                    stderr=said,
+                    timeout=limits.ALARM_COMMAND_S,
+                    check=True,
+                )
+            finally:
+                said.seek(0)
+                print(said.read(limits.KEPT_TEXT_BYTES).decode(errors="replace"), end="", file=sys.stderr)
     except (OSError, subprocess.SubprocessError) as error:
         print(f"The alarm's command failed: {printable(str(error))}", file=sys.stderr)
 
@@ -98,7 +110,7 @@ def live(metrics_file: Path | None, on_alarm: str | None) -> Iterator[Callable[[
     """A table on a terminal; elsewhere a line when a card's verdict changes."""
     words = None if on_alarm is None else _split(on_alarm)
     if metrics_file:
-        prometheus.write(metrics_file, ())
+        prometheus.require_replaceable(metrics_file, _PREFIX)
     console = Console(stderr=True)
     seen: dict[int, tuple[Verdict, int]] = {}
     with (
@@ -126,6 +138,7 @@ def live(metrics_file: Path | None, on_alarm: str | None) -> Iterator[Callable[[
                     )
             try:
                 if metrics_file:
+                    prometheus.require_replaceable(metrics_file, _PREFIX)
                     prometheus.write(metrics_file, metrics(result))
             except WitnessError as error:  # A week's watch is worth more than one scrape.
                 print(error, file=sys.stderr)
