@@ -1,0 +1,72 @@
+"""What a kernel's order may depend on, beside its arguments and torch's own settings."""
+
+import struct
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+_STATE = struct.Struct("<QQ")
+_Generator: Any = torch.Generator
+
+
+class Philox(_Generator):  # type: ignore[misc]
+    """A card's generator: a seed, and how far each thread's stream has been read."""
+
+    device = torch.device("cuda", 0)
+    key, offset = 67280421310721, 0  # PyTorch's default seed.
+
+    def take(self, count: int) -> tuple[int, int]:
+        """The seed and offset for a kernel whose threads each draw at most this many words."""
+        before = self.offset
+        self.offset += -(-count // 4) * 4
+        return self.key, before
+
+    def manual_seed(self, seed: int) -> Self:
+        self.key, self.offset = int(seed) % 2**64, 0
+        return self
+
+    def initial_seed(self) -> int:
+        return self.key
+
+    def get_offset(self) -> int:
+        return self.offset
+
+    def set_offset(self, offset: int) -> Self:
+        self.offset = offset
+        return self
+
+    def get_state(self) -> Tensor:
+        return torch.frombuffer(bytearray(_STATE.pack(self.key, self.offset)), dtype=torch.uint8)
+
+    def set_state(self, state: Tensor) -> Self:
+        self.key, self.offset = _STATE.unpack(bytes(state.tolist()))
+        return self
+
+
+@dataclass
+class Card:
+    profile: str
+    """The design of its tensor cores, such as `hopper`."""
+    sms: int
+    torch: tuple[int, int]
+    """The version of PyTorch on the card, which need not be the one installed here."""
+    orders: dict[str, str] = field(default_factory=dict)
+    """What a closed library was found to do, by a short description of the call. A receipt holds them."""
+    generator: Philox = field(default_factory=Philox)
+    multiply_adds: int = 0
+    host_tensors: frozenset[int] = frozenset()
+
+    def is_host(self, x: Tensor) -> bool:
+        """Whether this argument of the current operator lies on the host, as a scalar or an index may."""
+        return id(x) in self.host_tensors
+
+    def draw(self, count: int, generator: Philox | None = None) -> tuple[int, int]:
+        return (generator or self.generator).take(count)
+
+
+def alignment(x: Tensor) -> int:
+    """The greatest power of two, up to 512, that divides its address on the card."""
+    offset = int(x.storage_offset()) * x.itemsize | 512
+    return offset & -offset
