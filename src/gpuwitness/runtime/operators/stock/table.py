@@ -1,4 +1,4 @@
-"""The tables of what a CPU follows. A name is ATen's, with or without an overload: `max.dim` comes before `max`.
+"""What a CPU follows. A name is ATen's, with or without an overload: `max.dim` comes before `max`.
 
 A model takes the `Card` and then the operator's own arguments, as CPU tensors that are laid out as the card's
 are. It returns what the card would, strides included, or raises `Unfollowed`. It also serves the operator's

@@ -1,0 +1,39 @@
+"""The CPU gives what a real card gave, in each case of each family."""
+
+import json
+
+import pytest
+
+pytest.importorskip("torch")
+
+from runtime.stock import harness
+
+from gpuwitness.arithmetic import _arithmetic
+from gpuwitness.runtime.operators.stock.table import Unfollowed
+
+FAMILIES = sorted(path.stem for path in (harness.HERE / "cases").glob("*.py"))
+PATHS = ["portable", "avx2", "avx512"]
+
+
+def outcome(name, case):
+    try:
+        return harness.outputs_of(name, case)[1]
+    except Unfollowed:
+        return "refused"
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cpu_gives_the_cards_bits(family, path, monkeypatch):
+    widest = _arithmetic.vectors()
+    if PATHS.index(path) > PATHS.index(widest):
+        pytest.skip(f"this CPU has no {path}")
+    monkeypatch.setenv("GPUWITNESS_VECTORS", path)
+    recorded = json.loads((harness.HERE / "recordings" / f"{family}.json").read_text())["digests"]
+    cases = {name: case for name, case in harness.cases_of(family).items() if not name.startswith("large/")}
+    # The narrower paths are slow, so each takes a fifth of the cases.
+    names = list(cases)[:: 1 if path == widest else 5]
+    with harness.virtual_card():
+        found = {name: outcome(name, cases[name]) for name in names}
+    wanted = {name: "refused" if name.startswith("refused/") else recorded.get(name) for name in names}
+    assert [name for name in names if found[name] != wanted[name]] == []
