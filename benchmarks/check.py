@@ -29,9 +29,9 @@ from gpuwitness.cuda import driver
 from gpuwitness.features.check.run import run_check
 from gpuwitness.hosts.bundle import Bundle
 from gpuwitness.hosts.session import connect
-from gpuwitness.worker import shapes
-from gpuwitness.worker.gemm import Gemm
 from gpuwitness.workloads import size
+from gpuwitness.workloads.gemm import layout
+from gpuwitness.workloads.gemm.card import Gemm
 
 Runs = Iterator[tuple[str, str, dict]]
 """Each run's name, the verdict that it is due, and its result."""
@@ -122,7 +122,7 @@ def sustained(device: driver.Device, launch: Callable[[], None], duration_s: flo
 @contextlib.contextmanager
 def products(inputs: str, row_bytes: int = size.REAL.row_bytes) -> Iterator[tuple[Gemm, float]]:
     feature, side = Gemm(driver.devices()[0]), size.REAL.sides[0]
-    depth = row_bytes // shapes.INPUTS[inputs].code_bytes
+    depth = row_bytes // layout.INPUTS[inputs].code_bytes
     feature.prepare(inputs, side, depth, 1, None, strict=False)
     yield feature, 2 * side * side * depth / 1e12
     feature.release()

@@ -20,8 +20,8 @@ from check import SUSTAIN_S, apart, products, sustained
 from gpuwitness.core.policy import Policy
 from gpuwitness.features.check.run import run_check
 from gpuwitness.hosts.session import connect
-from gpuwitness.worker import shapes
 from gpuwitness.worker.tree import HASH_BYTES
+from gpuwitness.workloads.gemm import layout
 from gpuwitness.workloads.size import REAL
 
 
@@ -67,7 +67,7 @@ def parts_of_a_round() -> None:
 
         def draw_inputs() -> None:
             if next(turns) == 0:
-                feature._draw(feature._a, shapes.MATRIX_A)
+                feature._draw(feature._a, layout.MATRIX_A)
             hash_outputs()
 
         for part in (multiply, hash_outputs, draw_inputs, multiply):

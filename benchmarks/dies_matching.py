@@ -6,11 +6,11 @@ import time
 
 import numpy as np
 
+from gpuwitness.features.identity.look_up import look_up
 from gpuwitness.features.identity.matching import find_dies
+from gpuwitness.features.identity.outcomes import sight
 from gpuwitness.features.identity.population import modelled_reading
-from gpuwitness.features.identity.sightings import sight
 from gpuwitness.features.identity.store import open_store
-from gpuwitness.features.identity.visit import look_up
 
 
 def timed(title, job):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from ctypes import c_uint32
 from typing import Any
 
+from ..cuda import driver
+from ..cuda.driver import Buffer
+from ..workloads.gemm.card import Gemm
 from . import card
-from .gemm import Gemm
-from .nvidia import driver
-from .nvidia.driver import Buffer
 
 _FORGET = """
 extern "C" __global__ void forget(float* c, unsigned side) {

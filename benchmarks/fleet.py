@@ -23,9 +23,9 @@ import numpy as np
 
 import gpuwitness
 from gpuwitness.features.fleet.suspects import Comparison
+from gpuwitness.features.identity.look_up import look_up
 from gpuwitness.features.identity.population import modelled_reading
 from gpuwitness.features.identity.store import open_store
-from gpuwitness.features.identity.visit import look_up
 
 HONEST = ("honest", "far-away", "slow-start", "reserved-memory")
 CHEATS = {

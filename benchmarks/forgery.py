@@ -22,7 +22,7 @@ from gpuwitness.features.identity.reading import Reading, now
 from gpuwitness.hosts.bundle import Bundle
 from gpuwitness.hosts.inventory import take_inventory
 from gpuwitness.hosts.session import connect
-from gpuwitness.worker.die import BLOCKS, PROBE
+from gpuwitness.workloads.die.layout import BLOCKS, READING_VERSION
 
 STARTS = "  float x = threadIdx.x;\n", "    float y = threadIdx.x * 0.001f;\n"
 # Launch settings, and a line that is put before the arithmetic of `race` and of `settle`.
@@ -66,7 +66,7 @@ def attempt(name, rehearse):
             if reply := ask(session, "die.read", 0, (TINY if rehearse else {}) | settings):
                 body = on_the_probes_grid(reply.body, blocks, reply.value["sms"])
                 reading = Reading(
-                    model=card.name, probe=PROBE, simulated=rehearse, taken=now(), **reply.value
+                    model=card.name, probe=READING_VERSION, simulated=rehearse, taken=now(), **reply.value
                 )
                 yield population.label(msgspec.structs.replace(reading, body=body), label_of(card), name)
 
@@ -99,7 +99,7 @@ def main():
     victims = [each for file in given.score or () for each in population.read_file(file)]
     victims = victims or population.reference(simulated=False)
     if given.rehearse:
-        from gpuwitness.hosts.sim.dies import modelled_body
+        from gpuwitness.workloads.die.simulated import modelled_body
 
         sys.path.append(str(Path(__file__).parents[1] / "tests"))
         from softcard import SoftCard

@@ -6,9 +6,10 @@ import time
 
 from gpuwitness import catalog
 from gpuwitness.features.check import plan
-from gpuwitness.features.check.rounds import Opening, fresh_nonce, picked
+from gpuwitness.features.check.rounds import Opening, picked
 from gpuwitness.features.check.subjects import ROUNDS, Subject
 from gpuwitness.hosts.inventory import Card
+from gpuwitness.workloads.sampled import fresh_nonce
 from gpuwitness.workloads.size import REAL
 
 
@@ -20,7 +21,7 @@ def main() -> None:
         if name == "memory":
             workload = plan.memory(card, os.urandom(32), REAL, free_bytes, 4)
         else:
-            workload = plan.gemm(card, name, REAL, free_bytes, 4, deep=True)
+            workload = plan.gemm(card, name, REAL, free_bytes, 4)
         roots, started_s = os.urandom(32 * workload.trees), time.process_time()
         leaves = list(
             workload.leaves(picked(workload, roots, Opening(fresh_nonce(), plan.DRAWS[name])), roots)

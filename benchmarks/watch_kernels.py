@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from ctypes import c_uint32
 
 from gpuwitness.cuda import driver
-from gpuwitness.worker import argon2, gemm, lottery, vdf
+from gpuwitness.worker import lottery
 from gpuwitness.workloads import sampling
+from gpuwitness.workloads.argon2 import card as argon2
 from gpuwitness.workloads.argon2.spec import Argon2
+from gpuwitness.workloads.gemm import card as gemm
+from gpuwitness.workloads.vdf import card as vdf
 from gpuwitness.workloads.vdf.spec import Vdf
 
 Row = tuple[str, str, float | str, float]

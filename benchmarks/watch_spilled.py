@@ -5,8 +5,8 @@ from __future__ import annotations
 from ctypes import c_void_p
 from typing import Any
 
-from . import card, watch
-from .memory import Memory
+from ..workloads.memory.card import Memory
+from . import card
 
 HOT_ROUNDS = 13  # Three of them set the pace.
 
@@ -39,10 +39,10 @@ class _Touched(_Spilled):
 
 
 def untouched() -> card.Cards:
-    watch._PROBES["memory"] = _Spilled
+    card.FEATURES["memory"] = _Spilled
     return card.open_host()
 
 
 def touched() -> card.Cards:
-    watch._PROBES["memory"] = _Touched
+    card.FEATURES["memory"] = _Touched
     return card.open_host()

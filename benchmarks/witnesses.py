@@ -36,9 +36,9 @@ from gpuwitness.hosts.link import ThreadLink
 from gpuwitness.hosts.session import Session, connect
 from gpuwitness.hosts.sim import bench_faults
 from gpuwitness.worker import card
-from gpuwitness.worker.bench.card import CudaMachine
-from gpuwitness.worker.bench.feature import Bench
 from gpuwitness.worker.features import Features
+from gpuwitness.workloads.bench.card import CudaMachine
+from gpuwitness.workloads.bench.feature import Bench
 from gpuwitness.workloads.bench.spec import Atomics, Attention
 
 PROCESSES = multiprocessing.get_context("spawn")
@@ -46,8 +46,8 @@ PART_S = 240
 SIGNERS = Path(__file__).parents[1] / "examples" / "signers.pub"
 ALSO_BARE = """
 import time
-from .bench.card import CudaMachine
-from .bench.feature import Bench
+from ..workloads.bench.card import CudaMachine
+from ..workloads.bench.feature import Bench
 
 class AlsoBare(Bench):
     def repeat(self, batches, batch_s):

@@ -1,7 +1,7 @@
 // Leaves of the workloads, on the CPU.
 #pragma once
-#include "argon2_hash.h"
-#include "table.h"
+#include "argon2/argon2_hash.h"
+#include "memory/table.h"
 
 namespace gw {
 

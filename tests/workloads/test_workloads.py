@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import gpuwitness
 from gpuwitness.arithmetic import designs
-from gpuwitness.worker import shapes
 from gpuwitness.workloads import _leaves
+from gpuwitness.workloads.gemm import layout
 from gpuwitness.workloads.gemm.spec import Gemm
 from gpuwitness.workloads.memory.spec import Memory
 
@@ -27,20 +27,20 @@ def floats(codes):
 
 @pytest.mark.parametrize("side", [8, 32, 128, 256])
 def test_leaves_cover_every_tile_once(side):
-    corners = {shapes.tile_corner(leaf, side, 2) for leaf in range(6 * (side // 8) ** 2)}
+    corners = {layout.tile_corner(leaf, side, 2) for leaf in range(6 * (side // 8) ** 2)}
     assert corners == {(row, column) for row in range(0, 3 * side, 8) for column in range(0, 2 * side, 8)}
 
 
 def test_inputs_have_both_signs_and_eight_binades():
-    values = floats(gemm("bf16", depth=4096).rows(shapes.MATRIX_A, 0))
+    values = floats(gemm("bf16", depth=4096).rows(layout.MATRIX_A, 0))
     assert set(np.frexp(values)[1].flat) == set(range(-3, 5))
     assert 0.48 < (values < 0).mean() < 0.52
 
 
 def test_a_leaf_is_the_public_product_of_its_rows():
     workload = gemm("bf16")
-    row, column = shapes.tile_corner(4321, workload.side, workload.panels)
-    a, bt = floats(workload.rows(shapes.MATRIX_A, row)), floats(workload.rows(shapes.MATRIX_B, column))
+    row, column = layout.tile_corner(4321, workload.side, workload.panels)
+    a, bt = floats(workload.rows(layout.MATRIX_A, row)), floats(workload.rows(layout.MATRIX_B, column))
     assert list(workload.leaves([4321])) == [gpuwitness.matmul(a, bt.T).tobytes()]
 
 
@@ -93,7 +93,7 @@ def test_a_wave_turns_on_the_root_two_before():
 
 
 def test_version_1_keeps_its_bits():
-    leaves = [leaf for inputs in shapes.INPUTS for leaf in gemm(inputs).leaves([0, 4321])]
+    leaves = [leaf for inputs in layout.INPUTS for leaf in gemm(inputs).leaves([0, 4321])]
     leaves += Memory(nonce=NONCE, key=NONCE, chunks=10**7, lanes=65536, waves=4).leaves([200_000], bytes(128))
     assert (
         hashlib.sha256(b"".join(leaves)).hexdigest()

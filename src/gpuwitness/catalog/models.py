@@ -36,6 +36,9 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """Dense bf16, or fp16 on a design without it, accumulated in float32."""
     fp8_tflops: float | None = None
     bandwidth_gbs: float
+    peak_tflops: float | None = None
+    peak_bandwidth_gbs: float | None = None
+    """The datasheet's, where the row's own figure is lower."""
     measured: bool = False
     """The rates rest on this project's probes of a real card. Other rows get a wider margin."""
     family: str

@@ -9,12 +9,15 @@ bundled: dict[str, str] | None = None
 
 
 def kernel_sources() -> dict[str, str]:
-    """The text of every file in `gpuwitness/kernels`, by its name within that folder."""
+    """The files of `gpuwitness/kernels` by their names within it, and each workload's by their bare names."""
     if bundled is not None:
         return dict(bundled)
-    folder = Path(__file__).parents[1] / "kernels"
+    package = Path(__file__).parents[1]
+    shared = package / "kernels"
+    paths = {path.relative_to(shared).as_posix(): path for path in shared.rglob("[!.]*")}
+    paths.update({path.name: path for path in package.glob("workloads/*/[!.]*")})
     return {
-        path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8")
-        for path in sorted(folder.rglob("[!.]*"))
-        if path.is_file() and path.parent.name != "__pycache__"
+        name: path.read_text(encoding="utf-8")
+        for name, path in sorted(paths.items())
+        if path.suffix in (".cu", ".h", ".cuh")
     }

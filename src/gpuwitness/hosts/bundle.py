@@ -8,7 +8,14 @@ import msgspec
 
 from gpuwitness.cuda.sources import kernel_sources
 
-_SENT = ("worker/**/[!.]*.py", "cuda/[!.]*.py", "core/refusal.py")
+_SENT = (
+    "worker/**/[!.]*.py",
+    "cuda/[!.]*.py",
+    "core/refusal.py",
+    "workloads/registry.py",
+    "workloads/*/[!._]*.py",
+)
+_VERIFIERS_OWN = ("workloads/*/spec.py", "workloads/*/simulated.py")
 
 
 class Bundle(msgspec.Struct, frozen=True, kw_only=True):
@@ -17,7 +24,7 @@ class Bundle(msgspec.Struct, frozen=True, kw_only=True):
     files: Mapping[str, str] = {}
     """Source to add or substitute, by its path within the worker's package, such as `card.py`."""
     kernels: Mapping[str, str] = {}
-    """The same for `gpuwitness/kernels`."""
+    """The same for kernels."""
     entry: str = "card"
     """The worker's module whose `open_host()` gives the back end."""
 
@@ -38,4 +45,5 @@ def worker_sources() -> dict[str, str]:
         path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8")
         for pattern in _SENT
         for path in sorted(folder.glob(pattern))
+        if not any(map(path.match, _VERIFIERS_OWN))
     }

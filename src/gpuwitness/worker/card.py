@@ -9,13 +9,10 @@ from typing import Any
 
 from ..core.refusal import Refusal
 from ..cuda import driver, nvml
-from .bench.card import bench_on
-from .die import Die
+from ..workloads import registry
 from .features import Features
-from .gemm import Gemm
 from .leaks import Leaks
 from .links import Links
-from .memory import Memory
 from .probe import Probe
 from .watch import Watch
 
@@ -43,14 +40,11 @@ class Status:
 
 
 FEATURES: dict[str, Callable[[driver.Device], object]] = {
-    "bench": bench_on,
+    **registry.gather("card", "FEATURE"),
     "card": Status,
-    "die": Die,
-    "gemm": Gemm,
     "leaks": Leaks.on_card,
     "links": Links,
-    "memory": Memory,
-    "watch": Watch,
+    "watch": lambda device: Watch(device, FEATURES),
     "probe": Probe,
 }
 

@@ -4,6 +4,7 @@ Winners are taken to be a Poisson process. Trials are really Bernoulli, and vary
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated
@@ -47,6 +48,7 @@ def least_rate(winners: int, elapsed_s: float, level: float) -> float:
     return float(special.gammaincinv(winners, level)) / elapsed_s if winners else 0.0
 
 
+@functools.lru_cache
 def winners_needed(ratio: float, false_alarm: float, miss: float) -> int:
     """The least sample that tells a card from one that takes `ratio` times as long."""
 

@@ -1,6 +1,13 @@
 """How large the workloads are: on a card, or shrunk so that a CPU can stand in for one."""
 
+import math
+
 import msgspec
+
+from gpuwitness.core import limits
+
+# Beside a round's data: checksums, trees, the kernels, and what the driver needs to launch them.
+SPARE_BYTES = 256 * limits.MIB
 
 
 class Size(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,3 +37,8 @@ SMALL = Size(
 
 def size_for(simulated: bool) -> Size:
     return SMALL if simulated else REAL
+
+
+def parts(wanted: float) -> int:
+    """Bands or waves."""
+    return min(math.ceil(wanted), limits.ROUND_PARTS)

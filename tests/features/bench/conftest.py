@@ -8,8 +8,9 @@ from gpuwitness.core.policy import Policy
 from gpuwitness.features.bench.run import run_bench
 from gpuwitness.hosts.link import ThreadLink
 from gpuwitness.hosts.session import Session
-from gpuwitness.hosts.sim import bench, cases
+from gpuwitness.hosts.sim import cases
 from gpuwitness.hosts.sim.card import Card, Host
+from gpuwitness.workloads.bench import simulated as bench
 
 
 @pytest.fixture(scope="session")

@@ -10,10 +10,10 @@ from gpuwitness.core.policy import Policy
 from gpuwitness.features.bench import plan
 from gpuwitness.features.bench.run import run_bench
 from gpuwitness.hosts.session import connect
-from gpuwitness.worker.bench import layout
-from gpuwitness.worker.bench.card import CudaMachine
-from gpuwitness.worker.bench.machine import Matrix
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench import spec as bench
+from gpuwitness.workloads.bench.card import CudaMachine
+from gpuwitness.workloads.bench.machine import Matrix
 
 QUICK = msgspec.structs.replace(plan.SMALL, products=((32, 256), (64, 64)), batches=1)
 

@@ -13,10 +13,10 @@ from gpuwitness.core.refusal import Refusal
 from gpuwitness.features.bench import exact, freivalds, plan
 from gpuwitness.features.bench.observations import Output
 from gpuwitness.hosts.sim import bench_faults
-from gpuwitness.hosts.sim.bench import SimulatedMachine, feature
 from gpuwitness.hosts.sim.card import Card
-from gpuwitness.worker.bench.feature import Bench
-from gpuwitness.worker.bench.machine import Engine
+from gpuwitness.workloads.bench.feature import Bench
+from gpuwitness.workloads.bench.machine import Engine
+from gpuwitness.workloads.bench.simulated import SimulatedMachine, feature
 from gpuwitness.workloads.bench.spec import Atomics, Attention, Copy, Product
 
 SEED = plan.COMMON_SEED

@@ -6,10 +6,17 @@ import pytest
 
 import gpuwitness
 from gpuwitness.core.refusal import Refusal
-from gpuwitness.hosts.sim import CASES, cases, workloads
-from gpuwitness.hosts.sim.card import Card, Host
+from gpuwitness.hosts.sim import CASES, cases
+from gpuwitness.hosts.sim.card import Host
+from gpuwitness.workloads.gemm.simulated import Gemm
+from gpuwitness.workloads.memory import spec as memory
+from gpuwitness.workloads.memory.simulated import Memory
+from gpuwitness.workloads.simulation import Card
 
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "capability": (8, 0), "memory_mib": 81920}
+A100 |= {"tflops": 250, "bandwidth_gbs": 1800}
+RTX_4090 = {"name": "NVIDIA GeForce RTX 4090", "capability": (8, 9), "profile": "ada"}
+RTX_4090 |= {"tflops": 190, "fp8_tflops": 380, "bandwidth_gbs": 1100}
 H200 = {"name": "NVIDIA H200", "memory_mib": 143771, "bandwidth_gbs": 4200}
 
 
@@ -54,6 +61,8 @@ def check(monkeypatch, tmp_path):
                     memory_mib=15360,
                     held_bytes=-(2**29),
                     profile="turing",
+                    tflops=25,
+                    bandwidth_gbs=250,
                 )
             ],
             "T4",
@@ -62,12 +71,19 @@ def check(monkeypatch, tmp_path):
         ),
         ([Card(name="NVIDIA B200", capability=(10, 0), memory_mib=183359)], None, "fail", "wrong-arithmetic"),
         ([Card(profile="blackwell")], None, "fail", "wrong-arithmetic"),
+        ([Card(tflops=1070, fp8_tflops=2140, bandwidth_gbs=3352)], "1xH100", "pass", None),
+        ([Card(**H200 | {"bandwidth_gbs": 4800})], "H100", "pass", "other-model"),
+        ([Card(tflops=1200)], None, "inconclusive", "beyond-hardware"),
+        ([Card(fp8_tflops=2400)], None, "inconclusive", "beyond-hardware"),
+        ([Card(bandwidth_gbs=4000)], None, "inconclusive", "beyond-hardware"),
+        ([Card(memory_mib=200_000)], "H100", "inconclusive", "beyond-hardware"),
+        ([Card(**RTX_4090, memory_mib=49140)], "4090", "pass", "other-model"),
     ],
 )
 def test_a_card_is_held_to_what_was_sold(check, cards, expect, verdict, code):
     got, codes = check(*cards, expect=expect)
     assert got == verdict
-    assert code in codes
+    assert code in codes if code else not codes
 
 
 def test_a_mig_slice_is_said_to_be_one(check):
@@ -85,36 +101,34 @@ def test_a_far_miss_against_a_published_profile_does(check):
     assert check(Card(**A100, profile="ampere", features=skips))[0] == "fail"
 
 
-class OpensOthers(workloads.Gemm):
+class OpensOthers(Gemm):
     def open(self, leaves):
         return super().open([0] * len(leaves))
 
 
-class ShortRoot(workloads.Gemm):
+class ShortRoot(Gemm):
     def commit(self, nonce, bands):
         value, root = super().commit(nonce, bands)
         return value, root[:31]
 
 
-class CriesWolf(workloads.Memory):
+class CriesWolf(Memory):
     def scan(self, room):
         return {"bad": 2, "chunks": [0, 2**31]}, self.written[:8192] * 2
 
 
-class NeverScans(workloads.Memory):
+class NeverScans(Memory):
     def scan(self, room):
         raise Refusal("wrong-answer", "A code that is the verifier's to give.")
 
 
-class PassesOverWaves(workloads.Memory):
+class PassesOverWaves(Memory):
     """Seeds every wave from zeros, so that it could walk them all at once."""
 
     def commit(self, nonce, waves):
         with pytest.MonkeyPatch.context() as patch:
-            seed = workloads.memory.Memory.seed
-            patch.setattr(
-                workloads.memory.Memory, "seed", lambda self, wave, _: seed(self, wave, bytes(32 * waves))
-            )
+            seed = memory.Memory.seed
+            patch.setattr(memory.Memory, "seed", lambda self, wave, _: seed(self, wave, bytes(32 * waves)))
             return super().commit(nonce, waves)
 
 

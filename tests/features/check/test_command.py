@@ -12,7 +12,8 @@ from sshd import TERMINAL_ONLY, sshd  # noqa: F401
 from gpuwitness.cli.demo import tour
 from gpuwitness.core.verdict import Verdict
 from gpuwitness.hosts.sim import CASES, cases
-from gpuwitness.hosts.sim.card import Card, Host
+from gpuwitness.hosts.sim.card import Host
+from gpuwitness.workloads.simulation import Card
 
 
 @pytest.fixture(autouse=True)

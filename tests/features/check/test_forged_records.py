@@ -12,17 +12,21 @@ from gpuwitness.core import limits
 from gpuwitness.evidence.entries import Altered
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.record import open_record
+from gpuwitness.features.check import plan
 from gpuwitness.features.check.kind import CHECK
+from gpuwitness.hosts.sim import cases
+from gpuwitness.workloads.simulation import Card
+from gpuwitness.workloads.size import SMALL
 
 
 @pytest.fixture
 def forge(tmp_path):
-    def forge(host, change):
+    def forge(host, change, simulated=True):
         """Signs a copy of a check's log in which `change` gives what to write for each entry."""
         source, copies = gpuwitness.check(f"sim:{host}", quick=True, out=tmp_path / "true.gwr").record, {}
         with (
             open_record(source) as record,
-            Journal(tmp_path / "forged.gwr", CHECK, simulated=True) as journal,
+            Journal(tmp_path / "forged.gwr", CHECK, simulated=simulated) as journal,
         ):
             for original in record.entries():
                 if original.role not in ("observation", "reduction") or not {*original.parents} <= {*copies}:
@@ -111,3 +115,70 @@ def test_a_product_cannot_stand_for_the_memory_round(forge):
         forge("honest", edit("commit", lambda value: value | {"round": swap[value["round"]]})).verdict
         == "fail"
     )
+
+
+def doubts(result):
+    return {each.code for each in result.findings} & {"unplanned", "beyond-hardware"}
+
+
+def test_times_divided_by_ten_prove_nothing(forge):
+    faster = edit("timing", lambda value: value | {"elapsed_ns": [ns // 10 for ns in value["elapsed_ns"]]})
+    result = forge("honest", faster)
+    proven = result.cards[0].proven
+    assert (result.verdict, doubts(result)) == ("inconclusive", {"beyond-hardware"})
+    assert proven.tflops == proven.fp8_tflops == proven.bandwidth_gbs == proven.memory_gib == 0
+
+
+def test_rounds_small_enough_for_a_cpu_prove_no_real_card(forge):
+    """Their times are scaled down as their work is, so every rate is an H100's."""
+    scales = iter([SMALL.gemm_scale, SMALL.gemm_scale, SMALL.read_scale])
+
+    def scaled(value):
+        return value | {"elapsed_ns": [round(value["elapsed_ns"][0] / next(scales))]}
+
+    result = forge("honest", edit("timing", scaled), simulated=False)
+    assert (result.verdict != "pass", doubts(result)) == (True, {"unplanned"})
+    assert (result.cards[0].proven.tflops, result.cards[0].proven.arithmetic) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("planner", "changes"),
+    [
+        ("gemm", {"side": 16}),
+        ("gemm", {"depth": 1024}),
+        ("gemm", {"panels": 5}),
+        ("gemm", {"bands": 1}),
+        ("gemm", {"bands": 260}),
+        ("gemm", {"nonce": "00" * 32}),
+        ("memory", {"lanes": 8}),
+        ("memory", {"waves": 2}),
+        ("memory", {"chunks": 170}),
+        ("memory", {"key": "00" * 32}),
+    ],
+)
+def test_right_answers_to_a_round_that_we_never_set_do_not_pass(monkeypatch, tmp_path, planner, changes):
+    honest = getattr(plan, planner)
+    monkeypatch.setattr(plan, planner, lambda *given: msgspec.structs.replace(honest(*given), **changes))
+    monkeypatch.setitem(cases.CASES, "pair", cases._host(*[Card(speed=1.2)] * (2 if "key" in changes else 1)))
+    result = gpuwitness.check("sim:pair", quick=True, out=tmp_path / "r.gwr")
+    assert (result.verdict, doubts(result)) == ("inconclusive", {"unplanned"})
+
+
+def test_cards_that_were_timed_one_by_one_do_not_pass(monkeypatch, tmp_path):
+    a100 = Card(
+        name="NVIDIA A100-SXM4-80GB", capability=(8, 0), profile="ampere", tflops=250, bandwidth_gbs=1800
+    )
+    monkeypatch.setitem(cases.CASES, "pair", cases._host(a100, a100))
+    source = gpuwitness.check("sim:pair", quick=True, out=tmp_path / "true.gwr")
+    assert source.verdict == "pass"
+    with open_record(source.record) as record, Journal(tmp_path / "f.gwr", CHECK, simulated=True) as journal:
+        copies = {}
+        for entry in record.entries():
+            parents = [copies.get(parent) for parent in entry.parents]
+            if entry.name == "timing":
+                for at, commit in enumerate(parents):
+                    own = {name: times[at : at + 1] for name, times in entry.value.items()}
+                    journal.observe("timing", own, parents=[commit])
+            elif entry.name in ("request", "inventory", "commit"):
+                copies[entry.hash] = journal.observe(entry.name, entry.value, blobs=[bytes(32)])
+    assert doubts(gpuwitness.verify(tmp_path / "f.gwr", allow_simulated=True)) == {"unplanned"}

@@ -1,5 +1,6 @@
 """Whole checks through the real worker, bindings and kernels, on the software card at a small size."""
 
+import math
 import queue
 import runpy
 import sys
@@ -32,7 +33,7 @@ TINY = size.Size(
     read_scale=1 << 23,
     table_scale=1 << 11,
 )
-# Time is not under test, and the software card's memory is tiny.
+# Time is not under test, these scales are made up, and the software card's memory is tiny.
 ANY_FIGURES = Policy(measured_rate=0, datasheet_rate=0, capacity=0)
 
 
@@ -41,6 +42,7 @@ def check(monkeypatch, install_card, tmp_path):
     def check(expect, cheat=None, draws=8, **card):
         monkeypatch.setattr(plan, "DRAWS", {"gemm": draws, "fp8": 4, "memory": 8})
         monkeypatch.setattr(size, "REAL", TINY)
+        monkeypatch.setattr(catalog, "ceiling", lambda _: catalog.Ceiling(*[math.inf] * 5))
         # A die's reading has only its full size, which would take this card minutes.
         monkeypatch.setattr("gpuwitness.features.check.run.visit", lambda *_: None)
         install_card(**{"memory_bytes": 320 << 20} | card)

@@ -21,10 +21,10 @@ from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.record import open_record
 from gpuwitness.features.identity import population
 from gpuwitness.features.identity.identify import IDENTIFY
-from gpuwitness.features.identity.reading import body_bytes
 from gpuwitness.features.identity.store import open_store
-from gpuwitness.hosts.sim import dies
-from gpuwitness.hosts.sim.card import Card
+from gpuwitness.workloads.die import simulated as dies
+from gpuwitness.workloads.die.spec import body_bytes
+from gpuwitness.workloads.simulation import Card
 
 SAMPLE = Path(__file__).parent / "samples" / "readings-1.jsonl"
 

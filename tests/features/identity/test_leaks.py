@@ -9,8 +9,8 @@ from stored import verify_stored
 import gpuwitness
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.features.identity.leaks import LEAKS
-from gpuwitness.hosts.sim.card import Card
 from gpuwitness.worker import leaks
+from gpuwitness.workloads.simulation import Card
 
 NOISE = np.random.default_rng(0)
 

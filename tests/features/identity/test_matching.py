@@ -11,9 +11,10 @@ from scipy import stats
 
 from gpuwitness.features.identity import matching, population, statistics
 from gpuwitness.features.identity.evaluate import evaluate
+from gpuwitness.features.identity.outcomes import Candidate, Known, sight
 from gpuwitness.features.identity.population import label, modelled_reading
-from gpuwitness.features.identity.reading import READOUTS, body_bytes, levelled, split
-from gpuwitness.features.identity.sightings import Candidate, Known, sight
+from gpuwitness.features.identity.reading import READOUTS, levelled, split
+from gpuwitness.workloads.die.spec import body_bytes
 
 NOISE = np.random.default_rng(1)
 LATENCIES = slice(2 * (2 * 4096 + 4 * 132), body_bytes(132) - 2 * 2 * 10 * 132)

@@ -25,8 +25,8 @@ from gpuwitness.features.probe.kind import Request
 from gpuwitness.features.verify import steps
 from gpuwitness.features.watch.answers import Attempt, Round
 from gpuwitness.features.watch.settings import read_settings
-from gpuwitness.worker.bench import layout
 from gpuwitness.workloads import lottery
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench.spec import Attention, Product
 from gpuwitness.workloads.gemm.spec import Gemm
 

@@ -16,13 +16,13 @@ SAMPLES = Path(__file__).with_name("samples")
 
 @pytest.fixture
 def forge(tmp_path):
-    def forge(sample, change=lambda entry: [entry], reductions=1):
+    def forge(sample, change=lambda entry: [entry], reductions=1, simulated=True):
         """Signs a copy in which `change` gives what to write for each observation."""
         answers = {}
         lax = Kind("watch", WATCH.observations, {"answers/1": lambda *_: answers["value"]}, WATCH.decide)
         with (
             open_record(SAMPLES / f"{sample}-1.gwr") as record,
-            Journal(tmp_path / "forged.gwr", lax, simulated=True) as journal,
+            Journal(tmp_path / "forged.gwr", lax, simulated=simulated) as journal,
         ):
             values = {entry.parents[0]: entry.value for entry in record.entries("answers/1")}
             for original in record.entries():
@@ -80,3 +80,49 @@ def test_one_designs_products_do_not_pass_for_anothers(forge):
 
     verdict, said = forge("gemm", edit("inventory", as_a100))
     assert (verdict, "not held to the design that it claims" in said) == ("inconclusive", True)
+
+
+def each_attempt(change):
+    return edit(
+        "round", lambda value: value | {"attempts": [each | change(each) for each in value["attempts"]]}
+    )
+
+
+@pytest.mark.parametrize("sample", ["argon2", "gemm", "memory", "vdf"])
+def test_times_divided_by_ten_do_not_pass(forge, sample):
+    faster = each_attempt(lambda each: {name: each[name] // 10 for name in ("elapsed_ns", "control_ns")})
+    verdict, said = forge(sample, faster)
+    assert (verdict, "no such card exceeds" in said) == ("inconclusive", True)
+
+
+def test_winners_that_come_too_soon_do_not_pass(forge):
+    verdict, said = forge(
+        "lottery", each_attempt(lambda each: {"elapsed_ns": 10**6} if each["terms"] else {})
+    )
+    assert (verdict, "no such card exceeds" in said) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("sample", ["gemm", "memory", "vdf"])
+def test_rounds_small_enough_for_a_cpu_show_nothing_of_a_real_card(forge, sample):
+    verdict, said = forge(sample, simulated=False)
+    assert (verdict != "pass", "not of a shape or size" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("sample", "changes"),
+    [("argon2", {"round_s": 60}), ("gemm", {"round_s": 60}), ("lottery", {"difficulty": 20})],
+)
+def test_rounds_that_are_easier_than_the_settings_say_do_not_pass(forge, sample, changes):
+    verdict, said = forge(sample, edit("settings", lambda value: value | changes))
+    assert (verdict, "not of a shape or size" in said) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("sample", ["argon2", "lottery"])
+def test_rounds_that_come_to_no_work_at_all_are_no_watch(forge, sample):
+    assert forge(sample, simulated=False)[0] == "fail"
+
+
+def test_one_table_does_not_stand_for_two_cards(monkeypatch, tmp_path):
+    monkeypatch.setattr("gpuwitness.features.watch.run.table_key", lambda *_: bytes(32))
+    result = gpuwitness.watch("sim:honest-8", probe="memory", memory="1GiB", rounds=1, out=tmp_path / "w.gwr")
+    assert (result.verdict, result.findings[0].code) == ("inconclusive", "unplanned")

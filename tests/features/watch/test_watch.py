@@ -21,13 +21,18 @@ from gpuwitness.features.watch.ask import Task, ask_round
 from gpuwitness.features.watch.run import require_fair_length
 from gpuwitness.hosts.inventory import take_inventory
 from gpuwitness.hosts.session import Session, connect
-from gpuwitness.hosts.sim import cases, watch, workloads
-from gpuwitness.hosts.sim.card import Card, Status
-from gpuwitness.worker import gemm
-from gpuwitness.worker.shapes import CHUNK_BYTES
+from gpuwitness.hosts.sim import cases, watch
+from gpuwitness.hosts.sim.card import Status
 from gpuwitness.workloads import lottery
+from gpuwitness.workloads.argon2.simulated import Argon2
+from gpuwitness.workloads.gemm import card as gemm
+from gpuwitness.workloads.gemm.simulated import Gemm as SimulatedGemm
 from gpuwitness.workloads.gemm.spec import Gemm
+from gpuwitness.workloads.memory.layout import CHUNK_BYTES
+from gpuwitness.workloads.memory.simulated import Memory
+from gpuwitness.workloads.simulation import Card
 from gpuwitness.workloads.size import SMALL
+from gpuwitness.workloads.vdf.simulated import Vdf as SimulatedVdf
 from gpuwitness.workloads.vdf.spec import Vdf
 
 
@@ -149,7 +154,7 @@ def test_a_table_smaller_than_was_asked_for_does_not_pass(monkeypatch):
 def test_the_table_leaves_room_for_what_the_binding_round_loaded(host):
     loaded = []
 
-    class Library(workloads.Gemm):
+    class Library(SimulatedGemm):
         def prepare(self, **order):
             loaded.append(2 << 30)
             return super().prepare(**order)
@@ -158,7 +163,7 @@ def test_the_table_leaves_room_for_what_the_binding_round_loaded(host):
         def state(self):
             return {"free_bytes": super().state()[0]["free_bytes"] - sum(loaded)}, b""
 
-    class Table(workloads.Memory):
+    class Table(Memory):
         def prepare(self, key, chunks, lanes):
             if chunks * CHUNK_BYTES * SMALL.table_scale > State(self.card).state()[0]["free_bytes"]:
                 raise Refusal("out-of-memory", "No room.")
@@ -195,7 +200,7 @@ def test_cases_from_the_field(name, probe, verdict, code):
 
 
 def test_forged_answers_fail(host):
-    class Swaps(watch.Vdf):
+    class Swaps(SimulatedVdf):
         def ends(self, workload):
             return super().ends(workload)[::-1]
 
@@ -212,7 +217,7 @@ def test_forged_answers_fail(host):
 def test_a_card_that_leaves_the_watch_does_not_pass(host):
     faults = []
 
-    class Leaves(watch.Argon2):
+    class Leaves(Argon2):
         def prepare(self, **order):
             if faults:
                 raise Refusal("out-of-memory", "No room.")
@@ -336,7 +341,7 @@ def test_on_the_real_worker_a_control_does_not_hold_up_its_round(install_card):
     install_card()
     with connect("local") as session:
         take_inventory(session)
-        session.ask("watch.prepare", {0: {"probe": "vdf", "order": {}}}, object, timeout_s=200)
+        session.ask("watch.prepare", {0: {"workload": "vdf", "order": {}}}, object, timeout_s=200)
         for number in range(2):
             task = Task(Vdf(nonce="ab" * 32, delay=1, chains=2), None, 1.0)
             ((attempt, _),) = ask_round(session, number, {0: task}, 1)

@@ -7,8 +7,8 @@ from gpuwitness.evidence.entries import Entry
 from gpuwitness.evidence.kinds import Log
 from gpuwitness.features.bench import exact, freivalds
 from gpuwitness.features.bench.observations import Bands, Opening, Output, output_under
-from gpuwitness.worker.bench import layout
 from gpuwitness.worker.shapes import TILE
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench.spec import Atomics, Attention, Product
 from gpuwitness.workloads.costs import CALL_S, product_s
 

@@ -15,9 +15,9 @@ from gpuwitness.evidence.kinds import Log
 from gpuwitness.features.bench.freivalds import distance
 from gpuwitness.features.bench.observations import Bands, Opening, Output, output_under
 from gpuwitness.features.bench.results import Fault
-from gpuwitness.worker.bench import layout
 from gpuwitness.worker.shapes import TILE
 from gpuwitness.workloads import sampling
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench.spec import Attention, Floats, Workload, band_roots
 
 

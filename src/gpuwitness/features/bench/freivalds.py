@@ -18,7 +18,7 @@ from gpuwitness.arithmetic.designs import Design
 from gpuwitness.evidence.entries import Altered, Entry, canonical, read_as
 from gpuwitness.evidence.kinds import Log
 from gpuwitness.features.bench.observations import output_under
-from gpuwitness.worker.bench import layout
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench.spec import Atomics, Attention, Product, Workload
 
 Doubles = NDArray[np.float64]

@@ -36,8 +36,8 @@ from gpuwitness.hosts.asking import Asker
 from gpuwitness.hosts.bundle import worker_sources
 from gpuwitness.hosts.inventory import Inventory, take_inventory
 from gpuwitness.hosts.session import Reply, Session
-from gpuwitness.worker.bench import layout
 from gpuwitness.workloads import sampling
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench.spec import Workload
 
 T = TypeVar("T")

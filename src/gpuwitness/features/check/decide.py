@@ -1,6 +1,6 @@
 """A check's verdict from its log and a policy: the same function live and in `verify`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import msgspec
@@ -12,17 +12,20 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of, worst_first
 from gpuwitness.evidence.entries import Altered, Entry
 from gpuwitness.evidence.kinds import Log, only
-from gpuwitness.features.check.leaves import Checked, Faults, Rivals
+from gpuwitness.features.check import plausible
+from gpuwitness.features.check.leaves import Faults, Rivals
 from gpuwitness.features.check.links import reported_links
-from gpuwitness.features.check.plan import rivals
+from gpuwitness.features.check.plan import LONGEST_S, QUICK_S, rivals
 from gpuwitness.features.check.rates import Rate
 from gpuwitness.features.check.results import CardResult, CheckResult, Figures
 from gpuwitness.features.check.rounds import Commit, Timing, Workload
 from gpuwitness.features.check.subjects import Request, Subject, subjects
-from gpuwitness.features.identity.sightings import LookUp, decide_identities
+from gpuwitness.features.identity.outcomes import LookUp, decide_identities
 from gpuwitness.hosts.asking import Unanswered
 from gpuwitness.hosts.inventory import Inventory
 from gpuwitness.workloads.gemm.spec import Gemm
+from gpuwitness.workloads.sampled import Checked
+from gpuwitness.workloads.size import Size, size_for
 
 _RATES = {
     "gemm": ("slow-products", "TFLOP/s"),
@@ -35,18 +38,22 @@ class _Answers(msgspec.Struct):
     """All that the log holds of one card's part in one round."""
 
     workload: Workload
+    timing: str
     elapsed_s: float
     reported_s: float
     checked: Checked | None = None
     rate: Rate | None = None
     memory_gib: float = 0.0
     faults: Faults | None = None
+    doubt: Finding | None = None
+    """Why right answers to it prove nothing."""
 
 
 def decide(log: Log, policy: Policy, private: LookUp | None = None) -> CheckResult:
     request = only(log, "request").read(Request)
     cards = subjects(request, only(log, "inventory").read(Inventory))
     answers = _gather(log, cards)
+    _doubt(cards, answers, size_for(log.simulated))
     refusals = [entry.read(Unanswered) for entry in log.entries("refusal")]
     # A reading has an error rate, so it only ever adds notes. The rounds prove whether cards are one.
     identities, notes = decide_identities(log, duplicate=Verdict.PASS, private=private)
@@ -82,7 +89,7 @@ def _gather(log: Log, cards: list[Subject]) -> dict[int, dict[str, _Answers]]:
             commit = log.entry(hash).read(Commit)
             if commit.round in by_card[commit.card] or not _suits(commit, cards[commit.card]):
                 raise Altered(f"The commit at {log.entry(hash).place} is not one that its card was due.")
-            answers = _Answers(commit.workload, elapsed_ns / NS_PER_S, reported_s)
+            answers = _Answers(commit.workload, entry.hash, elapsed_ns / NS_PER_S, reported_s)
             by_commit[hash] = by_card[commit.card][commit.round] = answers
 
     def under(entry: Entry) -> _Answers:
@@ -109,6 +116,23 @@ def _gather(log: Log, cards: list[Subject]) -> dict[int, dict[str, _Answers]]:
     return by_card
 
 
+def _doubt(cards: list[Subject], answers: dict[int, dict[str, _Answers]], size: Size) -> None:
+    rounds = [(card, name, each) for card in cards for name, each in answers[card.index].items()]
+    uses = Counter(word for *_, each in rounds for word in {each.workload.nonce, each.workload.table} if word)
+    clocks = Counter(name for name, _ in {(name, each.timing) for _, name, each in rounds})
+    for card, name, each in rounds:
+        workload = each.workload
+        if not plausible.is_planned(workload, card.claimed(name), size, QUICK_S, LONGEST_S):
+            each.doubt = plausible.unplanned(name)
+        elif max(uses[workload.nonce], uses[workload.table or ""]) > 1:
+            each.doubt = plausible.unplanned(name, "has another's nonce or table")
+        elif clocks[name] > 1:
+            each.doubt = plausible.unplanned(name, "was not put to all cards at once")
+        elif each.rate:
+            rate = workload.work(size) / each.elapsed_s
+            each.doubt = plausible.beyond_hardware(card, name, workload, size, rate)
+
+
 def _as_we_name_it(entry: Entry, workload: Workload) -> Checked:
     """The signer names the rival designs, and could give an A100's the name of an H100's."""
     checked = entry.read(Checked)
@@ -121,7 +145,7 @@ def _as_we_name_it(entry: Entry, workload: Workload) -> Checked:
 
 def _suits(commit: Commit, card: Subject) -> bool:
     if not isinstance(commit.workload, Gemm):
-        return commit.round == "memory"
+        return commit.round == commit.workload.name
     return commit.round in ("gemm", "fp8") and (commit.round == "fp8") == (commit.workload.inputs == "e4m3")
 
 
@@ -131,6 +155,8 @@ def _judge(card: Subject, answers: dict[str, _Answers], policy: Policy, excused:
         answer = answers.get(name)
         if answer and answer.checked and answer.checked.outcome != "right":
             found.append(_wrong(card, name, answer, answer.checked))
+        elif answer and answer.doubt:
+            found.append(answer.doubt)
         elif answer and answer.rate and _is_claimed_design(card, name, answer):
             found += _slow(card, name, answer, answer.rate, policy)
         elif not excused:
@@ -148,10 +174,7 @@ def _judge(card: Subject, answers: dict[str, _Answers], policy: Policy, excused:
 
 def _is_claimed_design(card: Subject, name: str, answer: _Answers) -> bool:
     """False where the record was made under another catalog, or by a signer who chose an easier design."""
-    workload = answer.workload
-    if not isinstance(workload, Gemm):
-        return True
-    return (workload.inputs, workload.design) == (card.inputs(name), card.design(name))
+    return answer.workload.follows(card.claimed(name))
 
 
 def _wrong(card: Subject, name: str, answer: _Answers, checked: Checked) -> Finding:
@@ -215,13 +238,15 @@ def _judge_memory(card: Subject, answer: _Answers, policy: Policy, excused: bool
 
 
 def _result(card: Subject, answers: dict[str, _Answers], verdict: Verdict) -> CardResult:
+    believed = {name: each for name, each in answers.items() if not each.doubt}
+
     def proven(name: str) -> float:
-        answer = answers.get(name)
+        answer = believed.get(name)
         return (
             answer.rate.proven if answer and answer.rate and _is_claimed_design(card, name, answer) else 0.0
         )
 
-    products = [(name, answers.get(name)) for name in card.rounds if name != "memory"]
+    products = [(name, believed.get(name)) for name in card.rounds if name != "memory"]
     checks = [
         each.checked if each and _is_claimed_design(card, name, each) else None for name, each in products
     ]
@@ -243,7 +268,7 @@ def _result(card: Subject, answers: dict[str, _Answers], verdict: Verdict) -> Ca
             tflops=proven("gemm") if card.profile else 0.0,
             integer_tops=None if card.profile else proven("gemm"),
             fp8_tflops=proven("fp8") if "fp8" in card.rounds else None,
-            memory_gib=answers["memory"].memory_gib if "memory" in answers else 0.0,
+            memory_gib=believed["memory"].memory_gib if "memory" in believed else 0.0,
             bandwidth_gbs=proven("memory"),
             arithmetic=card.profile if all_right else rival,
         ),

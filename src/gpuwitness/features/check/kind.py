@@ -6,7 +6,7 @@ from gpuwitness.evidence.kinds import Kind, Work, bounded
 from gpuwitness.features.check import leaves, rates
 from gpuwitness.features.check.decide import decide
 from gpuwitness.features.check.subjects import ROUNDS
-from gpuwitness.features.identity import sightings
+from gpuwitness.features.identity import outcomes
 
 CHECK = Kind(
     name="check",
@@ -19,7 +19,7 @@ CHECK = Kind(
         "commit": Label.RECOMPUTED,
         "opening": Label.RECOMPUTED,
         "scan": Label.RECOMPUTED,
-        **sightings.OBSERVATIONS,
+        **outcomes.OBSERVATIONS,
     },
     reductions={
         **bounded("leaves/1", leaves.check_leaves, len(ROUNDS) * limits.HOST_CARDS),

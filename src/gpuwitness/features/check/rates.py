@@ -12,10 +12,9 @@ from gpuwitness.core import limits
 from gpuwitness.core.clock import NS_PER_S
 from gpuwitness.evidence.entries import Altered, Entry, read_as
 from gpuwitness.evidence.kinds import Log
-from gpuwitness.features.check.leaves import Checked
 from gpuwitness.features.check.rounds import Commit, Opening, Timing
 from gpuwitness.workloads import sampling
-from gpuwitness.workloads.memory.spec import Memory
+from gpuwitness.workloads.sampled import Checked
 from gpuwitness.workloads.size import size_for
 
 # On an H100, a table with 2% in host memory is read 1.3 times slower, and with 5%, 3.3 times.
@@ -73,8 +72,7 @@ def prove_rates(log: Log, parents: Sequence[Entry], params: Any) -> dict[int, Ra
         if check.read(Checked).outcome == "right":
             opening = log.entry(check.parents[0])
             commit = log.entry(opening.parents[0]).read(Commit)
-            unit = 10**9 if isinstance(commit.workload, Memory) else 10**12
-            work = Fraction(commit.workload.work(size_for(log.simulated)), unit)
+            work = Fraction(commit.workload.work(size_for(log.simulated)), commit.workload.work_a_unit)
             efforts[commit.card] = Effort(
                 work * sampling.proven_share(opening.read(Opening).draws),
                 Fraction(elapsed_ns[opening.parents[0]], NS_PER_S),
@@ -97,7 +95,7 @@ def prove_capacity(log: Log, parents: Sequence[Entry], params: Any) -> dict[int,
     rates, full_gbs = entry.read(dict[int, Rate]), read_as(params, dict[int, float])
     proven = {}
     for commit in (log.entry(hash).read(Commit) for hash in log.entry(entry.parents[0]).parents):
-        if isinstance(commit.workload, Memory) and (rate := rates.get(commit.card)) and rate.proven:
+        if commit.workload.has_table and (rate := rates.get(commit.card)) and rate.proven:
             hidden = _HIDDEN_SHARE * max(Fraction(1), Fraction(full_gbs[commit.card]) / Fraction(rate.proven))
             table_gib = Fraction(commit.workload.table_bytes(size_for(log.simulated)), limits.GIB)
             proven[commit.card] = _rounded_down(table_gib * max(Fraction(0), 1 - hidden))

@@ -4,7 +4,7 @@ import msgspec
 
 from gpuwitness.core.verdict import Result, Verdict
 from gpuwitness.features.check.links import Links
-from gpuwitness.features.identity.sightings import Identity
+from gpuwitness.features.identity.outcomes import Identity
 
 
 class Figures(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,6 +1,5 @@
 """Puts sampled rounds to all of a host's cards at once, and records what they answer."""
 
-import secrets
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from gpuwitness.hosts.asking import Asker, CardIndex
 from gpuwitness.workloads import sampling
 from gpuwitness.workloads.gemm.spec import Gemm
 from gpuwitness.workloads.memory.spec import Memory
+from gpuwitness.workloads.sampled import fresh_nonce
 
 Workload = Gemm | Memory
 
@@ -49,10 +49,6 @@ class Round(msgspec.Struct, frozen=True):
     openings: dict[int, Entry]
 
 
-def fresh_nonce() -> str:
-    return secrets.token_hex(32)
-
-
 class Examiner(Asker):
     def round_trip_ns(self, cards: list[int]) -> int:
         """The middle of three."""
@@ -65,8 +61,8 @@ class Examiner(Asker):
 
     def round(self, name: str, workloads: Mapping[int, Workload], draws: int, timeout_s: float) -> Round:
         """The clock stops at each commitment. The salts do not exist until it has stopped for all."""
-        feature = "memory" if any(isinstance(each, Memory) for each in workloads.values()) else "gemm"
-        orders = {card: _order(workload) for card, workload in workloads.items()}
+        feature = next((each.name for each in workloads.values()), name)
+        orders = {card: workload.order() for card, workload in workloads.items()}
         most_bytes = merkle.HASH_BYTES * max((each.trees for each in workloads.values()), default=0)
         exchange = self._exchange(f"{feature}.commit", orders, _Committed, timeout_s, most_bytes)
         replies = self._answers(f"{feature}.commit", exchange)
@@ -99,9 +95,3 @@ class Examiner(Asker):
 def picked(workload: Workload, commitment: bytes, opening: Opening) -> list[int]:
     total = workload.trees * workload.tree_leaves
     return sampling.picks(commitment, bytes.fromhex(opening.salt), opening.draws, total)
-
-
-def _order(workload: Workload) -> dict[str, object]:
-    if isinstance(workload, Gemm):
-        return {"nonce": workload.nonce, "bands": workload.bands}
-    return {"nonce": workload.nonce, "waves": workload.waves}

@@ -20,14 +20,15 @@ from gpuwitness.features.check.kind import CHECK
 from gpuwitness.features.check.leaves import Scan
 from gpuwitness.features.check.links import ask_links
 from gpuwitness.features.check.results import CheckResult
-from gpuwitness.features.check.rounds import Commit, Examiner, Round, fresh_nonce
+from gpuwitness.features.check.rounds import Commit, Examiner, Round
 from gpuwitness.features.check.subjects import Request, Subject, subjects
-from gpuwitness.features.identity.sightings import LookUp
-from gpuwitness.features.identity.visit import visit
+from gpuwitness.features.identity.look_up import visit
+from gpuwitness.features.identity.outcomes import LookUp
 from gpuwitness.hosts.inventory import Inventory, State, take_inventory
 from gpuwitness.hosts.session import Session
-from gpuwitness.worker.shapes import CHUNK_BYTES
+from gpuwitness.workloads.memory.layout import CHUNK_BYTES
 from gpuwitness.workloads.memory.spec import table_key
+from gpuwitness.workloads.sampled import fresh_nonce
 from gpuwitness.workloads.size import size_for
 
 STEPS = 7
@@ -143,12 +144,12 @@ class _Check:
     def _gemm(self, name: str, cards: list[int]) -> None:
         duration_s = self._durations_s[name]
         workloads = {
-            card: plan.gemm(
-                self._cards[card], name, self._size, self._free_bytes[card], duration_s, deep=True
-            )
+            card: plan.gemm(self._cards[card], name, self._size, self._free_bytes[card], duration_s)
             for card in cards
         }
-        orders = {card: plan.gemm_set_up(self._cards[card], each) for card, each in workloads.items()}
+        orders = {
+            card: each.set_up(self._cards[card].claimed(name), self._size) for card, each in workloads.items()
+        }
         ready = self._examiner.ask("gemm.prepare", orders, object, limits.PREPARE_S)
         self._rounds[name] = self._examiner.round(
             name, {card: workloads[card] for card in ready}, plan.DRAWS[name], plan.timeout_s(duration_s)
@@ -161,8 +162,7 @@ class _Check:
             key = table_key(bytes.fromhex(fresh_nonce()), gemm_roots[card])
             workloads[card] = plan.memory(self._cards[card], key, self._size, free_bytes, duration_s)
         orders = {
-            card: {"key": each.key, "chunks": each.chunks, "lanes": each.lanes}
-            for card, each in workloads.items()
+            card: each.set_up(self._cards[card].claimed(), self._size) for card, each in workloads.items()
         }
         ready = self._examiner.ask("memory.prepare", orders, object, limits.PREPARE_S)
         self._progress("Timing reads of the memory", 5, STEPS)

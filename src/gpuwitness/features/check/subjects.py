@@ -10,9 +10,9 @@ from gpuwitness.arithmetic.profile_file import Profile
 from gpuwitness.core.policy import Policy
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Verdict
-from gpuwitness.features.check import probed
+from gpuwitness.features.check import own_profile
 from gpuwitness.hosts.inventory import Card, Inventory
-from gpuwitness.workloads.gemm.spec import InputsName
+from gpuwitness.workloads.sampled import Claimed, InputsName
 
 ROUNDS = ("gemm", "fp8", "memory")
 # For a card that the catalog lacks these only size its rounds: between an A100's and an H100's.
@@ -77,6 +77,29 @@ class Subject(msgspec.Struct, frozen=True):
             guess = _GUESSED_TFLOPS_AN_SM * self.card.sm_count
         return self.claimed_rate(round_name) or guess
 
+    def claimed(self, round_name: str = "gemm") -> Claimed:
+        """An engine is tested against the design that the driver reports, whatever name the card goes by."""
+        inputs, profile = self.inputs(round_name), catalog.profile_for(self.card.capability)
+        engine = designs.design(profile, inputs) if profile and inputs in designs.formats(profile) else None
+        if self.own_designs:
+            profile, engine = self.profile, self.design(round_name)
+        return Claimed(
+            sm_count=self.card.sm_count,
+            memory_mib=self.card.memory_mib,
+            tflops=self.likely_rate("fp8" if round_name == "fp8" else "gemm"),
+            bandwidth_gbs=self.likely_rate("memory"),
+            inputs=inputs,
+            design=self.design(round_name),
+            engine_design=engine,
+            strict=engine is not None and profile in designs.MEASURED,
+        )
+
+    @property
+    def ceiling(self) -> catalog.Ceiling:
+        """Of the card that the host reports, which may be better than the one that it is held to."""
+        named = self.model if self.model and self.model.goes_by(self.card.name) else None
+        return catalog.ceiling(catalog.identify(self.card.name, self.card.memory_mib) or named)
+
     def needed_rate(self, round_name: str, policy: Policy) -> float:
         share = policy.measured_rate if self.model and self.model.measured else policy.datasheet_rate
         return share * (self.claimed_rate(round_name) or 0)
@@ -111,8 +134,8 @@ def _subject(index: int, card: Card, expected: list[catalog.Model], own: Profile
         findings.append(Finding("lesser-variant", message, card=index))
     own_designs = None
     if own is not None:
-        own_designs, note = probed.designs_for(own, index, card, known=bool(model and model.profile))
-        profile = probed.NAME if own_designs else profile
+        own_designs, note = own_profile.designs_for(own, index, card, known=bool(model and model.profile))
+        profile = own_profile.NAME if own_designs else profile
         findings.append(note)
     findings += _standing(index, card, model, profile)
     return Subject(index, card, model, profile, tuple(findings), own_designs)

@@ -15,8 +15,8 @@ from gpuwitness.core.verdict import Finding
 from gpuwitness.evidence.record import open_record
 from gpuwitness.features.fleet.results import Outcome
 from gpuwitness.features.identity import matching
+from gpuwitness.features.identity.outcomes import readings_in
 from gpuwitness.features.identity.reading import Floats, Reading
-from gpuwitness.features.identity.sightings import readings_in
 from gpuwitness.hosts.inventory import Inventory
 
 _SCHEMA = """

@@ -8,11 +8,11 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.evidence.record import open_record
 from gpuwitness.features.identity import matching, population
+from gpuwitness.features.identity.look_up import look_up
 from gpuwitness.features.identity.new_file import write_new
+from gpuwitness.features.identity.outcomes import readings_in, sight
 from gpuwitness.features.identity.reading import Reading
-from gpuwitness.features.identity.sightings import readings_in, sight
 from gpuwitness.features.identity.store import KEPT_READINGS, Enrolled, Store, open_store
-from gpuwitness.features.identity.visit import look_up
 
 
 class CardsResult(Result, frozen=True, kw_only=True):

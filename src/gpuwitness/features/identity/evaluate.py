@@ -15,9 +15,9 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.features.identity import matching, population, statistics
 from gpuwitness.features.identity.new_file import write_new
+from gpuwitness.features.identity.outcomes import outcome_of
 from gpuwitness.features.identity.population import Labelled
 from gpuwitness.features.identity.reading import READOUTS, Reading
-from gpuwitness.features.identity.sightings import outcome_of
 from gpuwitness.features.identity.statistics import Array
 
 # What the project asks of itself.

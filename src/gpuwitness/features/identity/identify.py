@@ -12,8 +12,8 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Label, Result, Verdict, verdict_of
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.kinds import Kind, Log
-from gpuwitness.features.identity.sightings import OBSERVATIONS, Identity, LookUp, cards_at, decide_identities
-from gpuwitness.features.identity.visit import visit
+from gpuwitness.features.identity.look_up import visit
+from gpuwitness.features.identity.outcomes import OBSERVATIONS, Identity, LookUp, cards_at, decide_identities
 from gpuwitness.hosts.inventory import Inventory, take_inventory
 from gpuwitness.hosts.session import connect
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpuwitness.core.text import printable
 from gpuwitness.features.identity import population
 from gpuwitness.features.identity.reading import READOUTS, Floats, Reading, Series, levelled, split
-from gpuwitness.worker.die import PROBE
+from gpuwitness.workloads.die.layout import READING_VERSION
 
 K = TypeVar("K", bound=Hashable)
 _Spread = Annotated[float, msgspec.Meta(ge=1e-6, le=1e18)]
@@ -164,8 +164,8 @@ def first_alike(traits: Floats, scale: Scale) -> list[int]:
 
 def flaw(reading: Reading) -> str | None:
     """Why a reading can be compared with nothing."""
-    if reading.probe != PROBE:
-        return f"It was read by version {reading.probe} of the probe, and this is version {PROBE}."
+    if reading.probe != READING_VERSION:
+        return f"It was read by version {reading.probe} of the probe, and this is version {READING_VERSION}."
     if reading.paused > MOST_PAUSED:
         return f"The card is busy: other work took {reading.paused:.0%} of its time. Read it when it is idle."
     return None

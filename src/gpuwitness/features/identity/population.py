@@ -15,7 +15,7 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
 from gpuwitness.features.identity.reading import Floats, Reading
 from gpuwitness.hosts.inventory import Text
-from gpuwitness.worker.die import PROBE
+from gpuwitness.workloads.die.layout import READING_VERSION
 
 CardId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{12}\Z")]
 SHIPPED = Path(__file__).with_name("population.msgpack")
@@ -125,11 +125,17 @@ def _shared_plans() -> list[_SharedPlan]:
 def modelled_reading(die: int, noise: np.random.Generator) -> Reading:
     """What a simulated H100 with this die would give, without a host."""
     # The simulator brings SciPy, which a check of a real host does without.
-    from gpuwitness.hosts.sim.card import Card
-    from gpuwitness.hosts.sim.dies import modelled_body
+    from gpuwitness.workloads.die.simulated import modelled_body
+    from gpuwitness.workloads.simulation import Card
 
     card = Card()
     body = modelled_body(die, card.sm_count, noise)
     return Reading(
-        model=card.name, sms=card.sm_count, probe=PROBE, paused=0, simulated=True, taken="", body=body
+        model=card.name,
+        sms=card.sm_count,
+        probe=READING_VERSION,
+        paused=0,
+        simulated=True,
+        taken="",
+        body=body,
     )

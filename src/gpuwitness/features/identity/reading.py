@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 from gpuwitness.core import limits
 from gpuwitness.hosts.inventory import Inventory, Text
 from gpuwitness.hosts.session import Refused, Session
-from gpuwitness.worker.die import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, MARKS, PROBE
+from gpuwitness.workloads.die.layout import (
+    BLOCKS,
+    FRACTION,
+    KEPT_ADDRESSES,
+    LATENCY_BINS,
+    MARKS,
+    READING_VERSION,
+)
+from gpuwitness.workloads.die.spec import body_bytes, part_counts
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
@@ -68,12 +76,12 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_whole(self) -> bool:
         """Another version's bytes are kept, but cannot be judged."""
-        return self.probe != PROBE or len(self.body) == body_bytes(self.sms)
+        return self.probe != READING_VERSION or len(self.body) == body_bytes(self.sms)
 
     def halves(self) -> Floats:
         """The traits from the first and from the second half of the launches: one readout after another."""
         means = np.frombuffer(self.body, "<u2").astype(np.float64) / FRACTION
-        by_block, by_sm, _, bins, trips, _, lost = np.split(means, np.cumsum(_counts(self.sms)))
+        by_block, by_sm, _, bins, trips, _, lost = np.split(means, np.cumsum(part_counts(self.sms)))
         # The slowest bin takes any interruption, and the fastest is dropped to balance it.
         cycles = bins.reshape(self.sms, LATENCY_BINS)[:, 1:-1].mean(1)
         cycles = _less_allocation(cycles - cycles.mean(), trips.reshape(self.sms, KEPT_ADDRESSES))
@@ -104,15 +112,6 @@ def _less_allocation(cycles: Doubles, trips: Doubles) -> Doubles:
     patterns, sizes, _ = np.linalg.svd(trips - trips.mean(0), full_matrices=False)
     strong = patterns[:, sizes > _PATTERN_CYCLES * trips.size**0.5]
     return np.asarray(cycles - strong @ (strong.T @ cycles))
-
-
-def _counts(sms: int) -> list[int]:
-    """Of each part but the last, which is the lost cycles."""
-    return [2 * BLOCKS, 2 * sms, 2 * sms, LATENCY_BINS * sms, KEPT_ADDRESSES * sms, sms]
-
-
-def body_bytes(sms: int) -> int:
-    return 2 * (sum(_counts(sms)) + 2 * MARKS * sms)
 
 
 def split(traits: Floats) -> list[Floats]:
@@ -174,7 +173,7 @@ def _take(session: Session, inventory: Inventory, card: int) -> Reading | Refuse
     reading = Reading(
         model=inventory.cards[card].name,
         sms=reply.value.sms,
-        probe=PROBE,
+        probe=READING_VERSION,
         paused=reply.value.paused,
         simulated=session.simulated,
         taken=now(),

@@ -11,10 +11,10 @@ from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.home import home
 from gpuwitness.core.text import printable
+from gpuwitness.features.identity.outcomes import Candidate, Named
 from gpuwitness.features.identity.population import Labelled, label
 from gpuwitness.features.identity.reading import Floats, Reading, Series
-from gpuwitness.features.identity.sightings import Candidate, Named
-from gpuwitness.worker.die import PROBE
+from gpuwitness.workloads.die.layout import READING_VERSION
 
 _VERSION = 1
 # A card's traits are the mean of its first readings, so that later ones cannot walk it towards another card.
@@ -148,7 +148,7 @@ class Store:
         if len(rows) >= KEPT_READINGS or self.owner(reading):
             return
         run("INSERT INTO readings VALUES (?, ?, ?)", (reading.id, card, msgspec.msgpack.encode(reading)))
-        if reading.probe == PROBE:
+        if reading.probe == READING_VERSION:
             traits = np.mean(
                 [each.traits() for each in (reading, *(_decoded(row[0]) for row in rows))], axis=0
             )
@@ -174,7 +174,7 @@ class Store:
     def last_visit(self, target: str) -> list[Named]:
         """A card of another probe cannot be found again, so its absence is no swap."""
         query = "SELECT id, name FROM visits JOIN cards ON card = id WHERE target = ? AND probe = ?"
-        return [Named(id=card, name=name) for card, name in self._run(query, (target, PROBE))]
+        return [Named(id=card, name=name) for card, name in self._run(query, (target, READING_VERSION))]
 
     def set_visit(self, target: str, cards: set[str], keep: bool = False) -> None:
         """With `keep`, the cards that were there stay beside these, as far as a host has room."""

@@ -14,7 +14,7 @@ from gpuwitness.features.identity.identify import IdentifyResult
 from gpuwitness.features.identity.leaks import LeaksResult, Mode
 from gpuwitness.features.identity.store import Enrolled
 from gpuwitness.views.terminal import details
-from gpuwitness.worker.die import PROBE
+from gpuwitness.workloads.die.layout import READING_VERSION
 
 
 def _table(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -37,7 +37,7 @@ def _(result: IdentifyResult) -> Iterator[RenderableType]:
 
 
 def _model(card: Enrolled) -> str:
-    return card.model if card.probe == PROBE else f"{card.model} (probe {card.probe})"
+    return card.model if card.probe == READING_VERSION else f"{card.model} (probe {card.probe})"
 
 
 @details.register

@@ -7,31 +7,24 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from gpuwitness.core import limits
-from gpuwitness.evidence import merkle
 from gpuwitness.evidence.entries import Altered, Entry, Hash
 from gpuwitness.evidence.kinds import Log
-from gpuwitness.features.check.leaves import Checked, check_opening
 from gpuwitness.hosts.asking import CardIndex
-from gpuwitness.worker.shapes import LEAF_BYTES
-from gpuwitness.workloads import costs, lottery, sampling
-from gpuwitness.workloads.argon2.spec import Argon2
-from gpuwitness.workloads.gemm.spec import Gemm
-from gpuwitness.workloads.memory.spec import Memory
-from gpuwitness.workloads.vdf.spec import Vdf, batch_for
+from gpuwitness.workloads import lottery, sampling
+from gpuwitness.workloads.sampled import Checked, Sampled
+from gpuwitness.workloads.versions import AnySampled
 
-Workload = Gemm | Memory | Argon2 | Vdf
 Phase = Literal["binding", "pacing", "watching"]
 _Time = Annotated[int, msgspec.Meta(ge=1)]
 # Skipping the 4% that would hide a slowdown of 20% is caught in 73% of rounds, and a watch has many.
 DRAWS = 32
-_VDF_PROOF_S = 0.03
 
 
 class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     """Its blob is the timed reply, a commitment or a list of winners, and then any opening."""
 
     card: CardIndex
-    workload: Workload
+    workload: AnySampled
     terms: lottery.Terms | None
     elapsed_ns: _Time
     """To the reply, the refusal or the time limit."""
@@ -55,7 +48,7 @@ class Gap(msgspec.Struct, frozen=True):
     elapsed_ns: Annotated[int, msgspec.Meta(ge=0)]
 
 
-def picks(workload: Workload, commitment: bytes, salt: str) -> list[int]:
+def picks(workload: Sampled, commitment: bytes, salt: str) -> list[int]:
     return sampling.picks(commitment, bytes.fromhex(salt), DRAWS, workload.trees * workload.tree_leaves)
 
 
@@ -80,10 +73,9 @@ def round_s(log: Log, entry: Entry, params: Any) -> float:
 
 
 def _check_s(attempt: Attempt) -> float:
-    if isinstance(attempt.workload, Vdf):
-        return _VDF_PROOF_S
-    leaves = min(attempt.reply_bytes // 8, attempt.terms.winners) if attempt.terms else DRAWS
-    return leaves * costs.leaf_s(attempt.workload)
+    if attempt.terms and attempt.workload.has_lottery:
+        return min(attempt.reply_bytes // 8, attempt.terms.winners) * attempt.workload.leaf_s
+    return attempt.workload.check_s(DRAWS, {})
 
 
 def _check(attempt: Attempt, data: bytes) -> Checked:
@@ -91,20 +83,12 @@ def _check(attempt: Attempt, data: bytes) -> Checked:
     if attempt.terms:
         return _check_winners(workload, attempt.terms, reply)
     numbers = picks(workload, reply, attempt.salt)
-    if not isinstance(workload, Vdf):
-        return check_opening(workload, reply, numbers, opening, {})
-    try:
-        ends = list(sampling.opened_leaves(reply, workload.chains, numbers, opening[:-LEAF_BYTES]))
-    except ValueError:
-        return Checked("uncommitted", len(numbers))
-    batch = batch_for(reply, bytes.fromhex(attempt.salt), len(numbers))
-    right = len(reply) == merkle.HASH_BYTES and workload.proves(numbers, ends, batch, opening[-LEAF_BYTES:])
-    return Checked("right" if right else "wrong", len(numbers))
+    return workload.check(reply, bytes.fromhex(attempt.salt), numbers, opening, {})
 
 
-def _check_winners(workload: Workload, terms: lottery.Terms, reply: bytes) -> Checked:
-    if not isinstance(workload, Gemm | Argon2):
-        raise Altered("Only gemm and argon2 have a lottery.")
+def _check_winners(workload: Sampled, terms: lottery.Terms, reply: bytes) -> Checked:
+    if not workload.has_lottery:
+        raise Altered(f"A {workload.name} round has no lottery.")
     count = len(reply) // 8
     if len(reply) % 8 or count > terms.winners:
         return Checked("wrong", count)

@@ -8,18 +8,16 @@ import msgspec
 
 from gpuwitness.evidence import merkle
 from gpuwitness.features.check import plan
-from gpuwitness.features.check.rounds import fresh_nonce
-from gpuwitness.features.watch import sizing as probes
-from gpuwitness.features.watch.answers import DRAWS, Attempt, Workload, picks
+from gpuwitness.features.watch.answers import DRAWS, Attempt, picks
 from gpuwitness.hosts.session import Refused, Reply, Session
 from gpuwitness.worker.shapes import LEAF_BYTES
 from gpuwitness.worker.watch import control_lane
 from gpuwitness.workloads import lottery, sampling
-from gpuwitness.workloads.vdf import spec as vdf
+from gpuwitness.workloads.sampled import Sampled, fresh_nonce
 
 
 class Task(msgspec.Struct, frozen=True):
-    workload: Workload
+    workload: Sampled
     terms: lottery.Terms | None = None
     wait_s: float = 0.0
     """The control's."""
@@ -38,7 +36,7 @@ def ask_round(
 ) -> list[tuple[Attempt, bytes]]:
     requests: list[tuple[int, dict[str, object]]] = []
     for card, task in tasks.items():
-        order = probes.order(task.workload) | (msgspec.structs.asdict(task.terms) if task.terms else {})
+        order = task.workload.order() | (msgspec.structs.asdict(task.terms) if task.terms else {})
         control = {"wait_s": task.wait_s, "reply_bytes": task.reply_bytes}
         requests += (
             (card, {"number": number, "step": "search" if task.terms else "commit", "order": order}),
@@ -88,9 +86,5 @@ def _code(refusal: Refused) -> str:
     return "refused" if refusal.code == "asleep" else refusal.code
 
 
-def _opening_order(workload: Workload, commitment: bytes, salt: str) -> dict[str, object]:
-    leaves = picks(workload, commitment, salt)
-    if not isinstance(workload, vdf.Vdf):
-        return {"leaves": leaves}
-    batch = vdf.batch_for(commitment, bytes.fromhex(salt), len(leaves))
-    return {"leaves": leaves, "prime": str(batch.prime), "coefficients": [*map(str, batch.coefficients)]}
+def _opening_order(workload: Sampled, commitment: bytes, salt: str) -> dict[str, object]:
+    return workload.opening_order(commitment, bytes.fromhex(salt), picks(workload, commitment, salt))

@@ -12,29 +12,27 @@ from gpuwitness.core.clock import NS_PER_S
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.policy import Policy
 from gpuwitness.evidence.journal import Journal
-from gpuwitness.features.check import plan
-from gpuwitness.features.check.leaves import Checked
-from gpuwitness.features.check.rounds import Examiner, fresh_nonce
+from gpuwitness.features.check.rounds import Examiner
 from gpuwitness.features.check.subjects import Request
-from gpuwitness.features.watch import sizing as probes
-from gpuwitness.features.watch.answers import Attempt, Gap, Phase, Round, Workload
+from gpuwitness.features.watch.answers import Attempt, Gap, Phase, Round
 from gpuwitness.features.watch.ask import Task, ask_round
-from gpuwitness.features.watch.decide import WATCH, Tally, Track
+from gpuwitness.features.watch.decide import WATCH, Tally
+from gpuwitness.features.watch.plausible import BINDING_S
 from gpuwitness.features.watch.results import WatchResult
 from gpuwitness.features.watch.settings import Settings
+from gpuwitness.features.watch.track import Track
 from gpuwitness.hosts.inventory import State, take_inventory
 from gpuwitness.hosts.session import Session
 from gpuwitness.workloads import lottery
-from gpuwitness.workloads.memory.spec import Memory, table_key
+from gpuwitness.workloads.gemm.spec import Gemm
+from gpuwitness.workloads.memory.spec import table_key
+from gpuwitness.workloads.sampled import Checked, Sampled, Wanted, fresh_nonce
 from gpuwitness.workloads.size import size_for
 
 Watcher = Callable[[WatchResult], None]
 _RETRY_S = (1, 2, 5, 10, 30, 60)
 _PATIENCE = 10  # Tries in a row with no round watched, before a watch with no span, or no pace, gives up.
 _ROUND_TRIPS = 40  # So that twice the link's delay fits in a quarter of a 20% slowdown.
-# A search looks at its winners about every 0.1 s, and two looks must fit in a quarter of the slowdown.
-_LOOKS_S = 0.2
-_BINDING_S = 0.05
 _SEARCH_ROOM = 8  # A lottery has this many times the leaves that it should need.
 
 
@@ -86,10 +84,9 @@ class _Watch:
         self._tally = Tally(request, settings, inventory, session.simulated)
         self._size, self._clock = size_for(session.simulated), session.clock
         self._winners = settings.winners if settings.lottery else 0
-        self._least_lottery_s = 4 * _LOOKS_S / settings.slowdown if settings.lottery else 0
         self._began_ns, self._asleep_ns = self._clock.now_ns(), clock.asleep_ns()
         self._duration_s = settings.round_s
-        self._workloads: dict[int, Workload] = {}
+        self._workloads: dict[int, Sampled] = {}
         self._ready: list[int] = []
         self._number = self._watched = 0
 
@@ -153,16 +150,15 @@ class _Watch:
         work = workload.work(self._size)
         if not settings.lottery:
             return Task(workload, None, track.pace.sampled(work, settings.slowdown).allowed_s)
-        fitting = round(math.log2(workload.tree_leaves / self._winners))
-        difficulty = settings.difficulty or min(max(1, fitting), limits.LOTTERY_DIFFICULTY)
+        difficulty = settings.difficulty_for(workload)
         deadline = track.pace.lottery(work / workload.tree_leaves * 2**difficulty, self._winners, settings)
         if settings.difficulty and not self.session.simulated:
-            require_fair_length(difficulty, deadline.usual_s, self._least_lottery_s)
+            require_fair_length(difficulty, deadline.usual_s, settings.least_lottery_s)
         terms = lottery.Terms(difficulty, self._winners, None)
         if settings.lottery == "fixed-time":
             terms = lottery.Terms(difficulty, 2 * self._winners, deadline.allowed_s)
         room = _SEARCH_ROOM * self._winners << difficulty
-        return Task(probes.stretched(workload, card, self._size, room), terms, deadline.allowed_s)
+        return Task(workload.stretched(card.claimed(), self._size, room), terms, deadline.allowed_s)
 
     def _round(self, phase: Phase, tasks: Mapping[int, Task]) -> list[tuple[Attempt, bytes]]:
         started_ns = self._now_ns()
@@ -195,42 +191,33 @@ class _Watch:
         """Sizes are chosen once, so that a card cannot ease its rounds by dropping the link."""
         examiner, settings, tracks = Examiner(self.session, self._journal), self._settings, self._tally.tracks
         free = _free_bytes(examiner, (each.card.index for each in tracks if not each.wrong))
-        if not self._workloads and settings.probe != "memory":
+        if not self._workloads and not settings.workload.has_table:
             least_s = _ROUND_TRIPS * examiner.round_trip_ns([*free]) / NS_PER_S
             self._duration_s = min(
-                max(settings.round_s, self._least_lottery_s, least_s), limits.WATCH_ROUND_S
+                max(settings.round_s, settings.least_lottery_s, least_s), limits.WATCH_ROUND_S
             )
         keys = {}
-        if settings.probe == "memory":
+        if settings.workload.has_table:
             keys = self._bind(examiner, free)
             # Asked again, since cuBLASLt's code stays on the card, in room that the table cannot have.
             free = _free_bytes(examiner, examiner.ask("watch.release", {card: {} for card in keys}, object))
         for card in free:
             key = keys.get(card, b"")
             workload = self._workloads.get(card) or self._sized(tracks[card], free[card], key)
-            rekeyed = (
-                msgspec.structs.replace(workload, key=key.hex()) if isinstance(workload, Memory) else workload
-            )
-            self._workloads[card] = rekeyed
+            self._workloads[card] = workload.rekeyed(key)
         self._ready = self._set_up(examiner, {card: self._workloads[card] for card in free})
 
-    def _sized(self, track: Track, free_bytes: int, key: bytes) -> Workload:
-        card, size, duration_s = track.card, self._size, self._duration_s
-        match self._settings.probe:
-            case "gemm":
-                return plan.gemm(card, "gemm", size, free_bytes, duration_s)
-            case "memory":
-                return plan.memory(card, key, size, free_bytes, duration_s, self._settings.memory_bytes)
-            case "argon2":
-                return probes.argon2_round(card, size, duration_s)
-            case "vdf":
-                return probes.vdf_round(card, size, duration_s)
+    def _sized(self, track: Track, free_bytes: int, key: bytes) -> Sampled:
+        wanted = Wanted(self._duration_s, free_bytes, key, self._settings.memory_bytes)
+        return self._settings.workload.sized(track.card.claimed(), self._size, wanted)
 
     def _bind(self, examiner: Examiner, free: Mapping[int, int]) -> dict[int, bytes]:
         """Each table's key, from the root of a short gemm round."""
         tracks, most_bytes = self._tally.tracks, self._settings.memory_bytes or math.inf
         products = {
-            card: plan.gemm(tracks[card].card, "gemm", self._size, int(min(room, most_bytes)), _BINDING_S)
+            card: Gemm.sized(
+                tracks[card].card.claimed(), self._size, Wanted(BINDING_S, int(min(room, most_bytes)))
+            )
             for card, room in free.items()
         }
         tasks = {card: Task(products[card]) for card in self._set_up(examiner, products)}
@@ -240,10 +227,11 @@ class _Watch:
             if not attempt.refusal and not tracks[attempt.card].wrong
         }
 
-    def _set_up(self, examiner: Examiner, workloads: Mapping[int, Workload]) -> list[int]:
+    def _set_up(self, examiner: Examiner, workloads: Mapping[int, Sampled]) -> list[int]:
         tracks = self._tally.tracks
         orders = {
-            card: probes.set_up(each, tracks[card].card, self._size) for card, each in workloads.items()
+            card: {"workload": each.name, "order": each.set_up(tracks[card].card.claimed(), self._size)}
+            for card, each in workloads.items()
         }
         return [*examiner.ask("watch.prepare", orders, object, limits.PREPARE_S)]
 

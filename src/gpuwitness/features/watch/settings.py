@@ -1,8 +1,9 @@
 """What a watch was asked to do, read from quantities as people type them."""
 
 import functools
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,10 +13,13 @@ from gpuwitness.core.duration import seconds_in
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
 from gpuwitness.workloads import lottery
+from gpuwitness.workloads.sampled import Sampled
+from gpuwitness.workloads.versions import NEWEST
 
-Probe = Literal["gemm", "argon2", "vdf", "memory"]
 _Level = Annotated[float, msgspec.Meta(ge=1e-9, le=0.05)]
 _BYTES = {"mb": 10**6, "gb": 10**9, "m": limits.MIB, "mib": limits.MIB, "g": limits.GIB, "gib": limits.GIB}
+# A search looks at its winners about every 0.1 s, and two looks must fit in a quarter of the slowdown.
+_LOOKS_S = 0.2
 _SHARES = {"": 1, "%": 0.01}
 _QUANTITY = re.compile(r"((?:\d+(?:\.\d*)?|\.\d+)(?:e-?\d{1,2})?)\s*([a-z%]*)")
 
@@ -29,10 +33,14 @@ def _word(text: str) -> str:
     return "-".join(text.replace("_", " ").split())
 
 
+def _either(names: Iterable[str]) -> str:
+    return " or ".join(", ".join(names).rsplit(", ", 1))
+
+
 _size, _share = functools.partial(_quantity, _BYTES), functools.partial(_quantity, _SHARES)
 # Each setting's flag, its reader and what it takes.
 _FORMS: dict[str, tuple[str, Callable[[str], object], str]] = {
-    "probe": ("--probe", _word, "gemm, argon2, vdf or memory"),
+    "probe": ("--probe", _word, _either(NEWEST)),
     "rounds": ("--rounds", _word, "a count from 1"),
     "span_s": ("--for", seconds_in, "a time of up to a year, such as 7d or 1h30m"),
     "round_s": ("--round", seconds_in, f"a time from 10ms to {limits.WATCH_ROUND_S}s"),
@@ -47,7 +55,8 @@ _FORMS: dict[str, tuple[str, Callable[[str], object], str]] = {
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    probe: Probe
+    probe: Annotated[str, msgspec.Meta(pattern=rf"\A({'|'.join(NEWEST)})\Z")]
+    """The name of a sampled workload."""
     rounds: Annotated[int, msgspec.Meta(ge=1, le=limits.RECORD_ENTRIES)] | None = None
     span_s: Annotated[float, msgspec.Meta(gt=0, le=limits.WATCH_S)] | None = None
     round_s: Annotated[float, msgspec.Meta(ge=0.01, le=limits.WATCH_ROUND_S)]
@@ -60,6 +69,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     miss: _Level = 0.01
 
     @property
+    def workload(self) -> type[Sampled]:
+        return NEWEST[self.probe]
+
+    @property
+    def least_lottery_s(self) -> float:
+        return 4 * _LOOKS_S / self.slowdown if self.lottery else 0
+
+    def difficulty_for(self, workload: Sampled) -> int:
+        """As given, or else such that a lottery takes about as long as this round."""
+        fitting = round(math.log2(workload.tree_leaves / self.winners))
+        return self.difficulty or min(max(1, fitting), limits.LOTTERY_DIFFICULTY)
+
+    @property
     def winners(self) -> int:
         """A quarter of the slowdown is left for the card's drift, and a quarter for the link."""
         ratio = (1 + 0.75 * self.slowdown) / (1 + 0.25 * self.slowdown)
@@ -68,7 +90,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_settings(**typed: str | float | None) -> Settings:
     given = {name: _read(name, value) for name, value in typed.items() if value is not None}
-    residency, beside = given.get("probe") == "memory", "memory_bytes" in given
+    workload = NEWEST.get(str(given.get("probe")))
+    residency, beside = workload and workload.has_table, "memory_bytes" in given
+    searchable = [name for name, each in NEWEST.items() if each.has_lottery]
     usual = {
         "round_s": 0.05 if residency else 60,
         "pause_s": 120 if residency else 0,
@@ -82,7 +106,10 @@ def read_settings(**typed: str | float | None) -> Settings:
         raise _refusal(name := str(error).rpartition("$.")[2].strip("`"), typed[name]) from None
     for wrong, message in (
         (beside and not residency, "--memory sizes the table of --probe memory; leave it out, or use that."),
-        (settings.lottery and settings.probe in ("vdf", "memory"), "--lottery needs --probe gemm or argon2."),
+        (
+            settings.lottery and settings.probe not in searchable,
+            f"--lottery needs --probe {_either(searchable)}.",
+        ),
         (settings.difficulty and not settings.lottery, "--difficulty needs --lottery."),
         (
             settings.lottery and 2 * settings.winners > limits.LOTTERY_WINNERS,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuwitness.worker.bench import layout
-from gpuwitness.worker.bench.machine import Buffer, Engine, Machine, Matrix
-from gpuwitness.worker.shapes import Inputs
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench import spec as bench
+from gpuwitness.workloads.bench.machine import Buffer, Engine, Machine, Matrix
+from gpuwitness.workloads.gemm.layout import Inputs
 
 
 def _change(buffer: Buffer, first: int, count: int, kind: str, how: Callable[[NDArray[Any]], Any]) -> None:

@@ -1,4 +1,4 @@
-"""A simulated card: what it says that it is, what it really is, and how long its answers take."""
+"""A simulated host's cards: their state, their links, and the requests that they serve."""
 
 import random
 import uuid
@@ -9,37 +9,10 @@ import msgspec
 
 from gpuwitness.core import limits
 from gpuwitness.worker.features import Features
+from gpuwitness.worker.leaks import Leaks
+from gpuwitness.workloads.simulation import Answer, Card, Feature
 
-Answer = tuple[dict[str, Any], bytes]
-Feature = Callable[["Card"], object]
 _CONTEXT_BYTES = 1024 * limits.MIB
-
-
-class Card(msgspec.Struct, frozen=True, kw_only=True):
-    """By default an honest H100, whose rates are the catalog's less the time that hashing takes."""
-
-    name: str = "NVIDIA H100 80GB HBM3"
-    capability: tuple[int, int] = (9, 0)
-    sm_count: int = 132
-    memory_mib: int = 81559
-    power_limit_w: float = 700
-    mig: bool = False
-
-    profile: str = "hopper"
-    tflops: float = 620
-    fp8_tflops: float = 1020
-    bandwidth_gbs: float = 3000
-    link_gbs: float = 41
-    speed: float = 1
-    """The share of those rates that it gives."""
-    held_bytes: int = 0
-    load_s: float = 2
-    die: int | None = None
-    """Cards with one number are one die, on any host. By default, the card's place in its host."""
-    paused: float = 0
-    """The share of time that a reading of its die sees go to another tenant."""
-    features: Mapping[str, Feature] = {}
-    """Those that it serves in its own way."""
 
 
 class Status:
@@ -68,6 +41,11 @@ class Links:
             "to_host_gbs": self._card.link_gbs,
             "modelled_s": 0.1,
         }, b""
+
+
+def leaks_on_cpu(card: Card) -> Leaks:
+    """Nothing is modelled: the real operators run, small, on this machine's PyTorch."""
+    return Leaks("cpu", bins=1024)
 
 
 class Host:

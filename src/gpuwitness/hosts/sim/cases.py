@@ -7,19 +7,19 @@ from collections.abc import Callable
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
-from gpuwitness.hosts.sim import bench, bench_faults, cheats, dies, watch, workloads
-from gpuwitness.hosts.sim.card import Card, Feature, Host, Links, Status
+from gpuwitness.hosts.sim import bench_faults, cheats, watch
+from gpuwitness.hosts.sim.card import Host, Links, Status, leaks_on_cpu
 from gpuwitness.hosts.sim.machines import Listed
 from gpuwitness.hosts.sim.probe import Probe
+from gpuwitness.workloads import registry
+from gpuwitness.workloads.bench import simulated as bench
+from gpuwitness.workloads.simulation import Card, Feature
 
 FEATURES: dict[str, Feature] = {
-    "bench": bench.feature(),
+    **registry.gather("simulated", "FEATURE"),
     "card": Status,
-    "die": dies.Die,
-    "gemm": workloads.Gemm,
-    "leaks": dies.leaks_on_cpu,
+    "leaks": leaks_on_cpu,
     "links": Links,
-    "memory": workloads.Memory,
     "probe": Probe,
     "watch": watch.Watch,
 }

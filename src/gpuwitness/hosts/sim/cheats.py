@@ -7,10 +7,12 @@ import numpy as np
 
 from gpuwitness.arithmetic import matmul
 from gpuwitness.core.refusal import Refusal
-from gpuwitness.hosts.sim.card import Answer
-from gpuwitness.hosts.sim.workloads import Gemm, Memory
-from gpuwitness.worker import frames, shapes
+from gpuwitness.worker import frames
+from gpuwitness.workloads.gemm import layout
 from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads.gemm.simulated import Gemm
+from gpuwitness.workloads.memory.simulated import Memory
+from gpuwitness.workloads.simulation import Answer
 
 
 class SkipsWork(Gemm):
@@ -25,7 +27,7 @@ class LowPrecision(Gemm):
             return super().tiles(workload)
 
         def tile(number: int) -> bytes:
-            corner = shapes.tile_corner(number, workload.side, workload.panels)
+            corner = layout.tile_corner(number, workload.side, workload.panels)
             a, bt = (
                 (workload.rows(*each).astype(np.uint32) << 16).view(np.float32) for each in enumerate(corner)
             )

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from gpuwitness.hosts.sim.card import Answer, Card, Feature, Host
+from gpuwitness.hosts.sim.card import Host
+from gpuwitness.workloads.simulation import Answer, Card, Feature
 
 _AT_WORK: weakref.WeakSet["Listed"] = weakref.WeakSet()
 _STARTS, _ENDS = ("gemm.prepare", "memory.prepare"), ("gemm.release", "memory.scan")

@@ -6,8 +6,8 @@ import numpy as np
 
 from gpuwitness.arithmetic import designs, matmul_codes
 from gpuwitness.core.refusal import Refusal
-from gpuwitness.hosts.sim.card import Answer, Card
 from gpuwitness.worker import probe
+from gpuwitness.workloads.simulation import Answer, Card
 
 
 class Probe:

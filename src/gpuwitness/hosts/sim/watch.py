@@ -1,4 +1,4 @@
-"""A simulated card under watch: its argon2 and vdf rounds, its lotteries, and what befalls it."""
+"""A simulated card under watch: its rounds, its lotteries, and what befalls it."""
 
 import itertools
 import random
@@ -6,88 +6,43 @@ import secrets
 import struct
 from typing import Any
 
-from gpuwitness.hosts.sim import workloads
-from gpuwitness.hosts.sim.card import Answer, Card, Feature
-from gpuwitness.worker import puzzles
-from gpuwitness.workloads import lottery
-from gpuwitness.workloads.argon2 import spec as argon2
-from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads import lottery, registry
+from gpuwitness.workloads.memory.simulated import Memory
+from gpuwitness.workloads.simulation import Answer, Card
 from gpuwitness.workloads.size import SMALL
-from gpuwitness.workloads.vdf import spec as vdf
 
-# Modelled, not measured.
-_HASHES_A_S = 1.5e6
-_SQUARINGS_A_S = 1.1e9
 CHANGE_ROUND = 10
 """When a tenant or an eviction begins, counting the rounds that set the pace."""
 
 
-class Argon2(workloads.Timed):
-    def prepare(self, memory_kib: int, batch: int) -> Answer:
-        self.memory_kib = memory_kib
-        return {"modelled_s": 2}, b""
-
-    def commit(self, nonce: str, hashes: int) -> Answer:
-        workload = argon2.Argon2(nonce=nonce, memory_kib=self.memory_kib, hashes=hashes)
-        self._tree = workloads.Tree(list(workload.leaves(range(hashes))))
-        return self.times(workload.work(SMALL) / _HASHES_A_S), self._tree.root
-
-    def open(self, leaves: list[int]) -> Answer:
-        return {"modelled_s": 0.05}, b"".join(map(self._tree.open, leaves))
-
-
-class Vdf(workloads.Timed):
-    def prepare(self) -> Answer:
-        return {"modelled_s": 8}, b""
-
-    def commit(self, nonce: str, chains: int, steps: int) -> Answer:
-        drawn = (vdf.Vdf(nonce=nonce, delay=delay, chains=chains) for delay in range(steps, 0, -1))
-        self._workload = next(each for each in drawn if each.steps == steps)
-        self._tree = workloads.Tree(self.ends(self._workload))
-        return self.times(self._workload.work(SMALL) / _SQUARINGS_A_S), self._tree.root
-
-    def ends(self, workload: vdf.Vdf) -> list[bytes]:
-        return list(workload.leaves(range(workload.chains)))
-
-    def open(self, leaves: list[int], prime: str, coefficients: list[str]) -> Answer:
-        bases, steps = self._workload.bases(leaves), self._workload.steps
-        proof = puzzles.prove(bases, [*map(int, coefficients)], steps, int(prime))
-        return {"modelled_s": 0.4}, b"".join(map(self._tree.open, leaves)) + proof
-
-
-_PROBES: dict[str, Feature] = {
-    "argon2": Argon2,
-    "gemm": workloads.Gemm,
-    "memory": workloads.Memory,
-    "vdf": Vdf,
-}
+_WORKLOADS = registry.gather("simulated", "FEATURE")
 
 
 class Watch:
     def __init__(self, card: Card) -> None:
         self.card = card
-        self.probe: Any = None
+        self.feature: Any = None
 
-    def prepare(self, probe: str, order: dict[str, Any]) -> Any:
-        self.probe = {**_PROBES, **self.card.features}[probe](self.card)
-        return self.probe.prepare(**order)
+    def prepare(self, workload: str, order: dict[str, Any]) -> Any:
+        self.feature = {**_WORKLOADS, **self.card.features}[workload](self.card)
+        return self.feature.prepare(**order)
 
     def round(self, number: int, step: str, order: dict[str, Any]) -> Any:
         if step == "control":
             answer = dict.fromkeys(("elapsed_s", "modelled_s"), order["wait_s"]), bytes(order["reply_bytes"])
         elif step == "search":
             answer = self.search(self.slowed(number, 1.0), **order)
-        elif isinstance(answer := self.probe.commit(**order), bytes):
+        elif isinstance(answer := self.feature.commit(**order), bytes):
             return answer
         else:
             answer = {key: self.slowed(number, work_s) for key, work_s in answer[0].items()}, answer[1]
         return answer[0] | {"modelled_s": answer[0]["modelled_s"] + self.link_s(number)}, answer[1]
 
     def open(self, **order: Any) -> Any:
-        return self.probe.open(**order)
+        return self.feature.open(**order)
 
     def release(self) -> Any:
-        return self.probe.release()
+        return self.feature.release()
 
     def slowed(self, number: int, work_s: float) -> float:
         return work_s
@@ -98,11 +53,7 @@ class Watch:
     def search(
         self, stretch: float, difficulty: int, winners: int, window_s: float | None, **order: Any
     ) -> Answer:
-        workload: argon2.Argon2 | gemm.Gemm
-        if isinstance(self.probe, Argon2):
-            workload, rate = argon2.Argon2(memory_kib=self.probe.memory_kib, **order), _HASHES_A_S
-        else:
-            workload, rate = self.probe.workload(**order), self.card.tflops * 1e12
+        workload, rate = self.feature.workload(**order), self.feature.rate
         leaf_s = stretch * workload.work(SMALL) / workload.tree_leaves / rate / self.card.speed
         tried = (
             workload.tree_leaves if window_s is None else min(workload.tree_leaves, int(window_s / leaf_s))
@@ -122,7 +73,7 @@ class TenantArrives(Watch):
 class EvictsBetweenRounds(Watch):
     def slowed(self, number: int, work_s: float) -> float:
         """It lends out 30 GB, and fetches that part of the table back at 41 GB/s when asked."""
-        return work_s + 30 / 41 * (number >= CHANGE_ROUND and isinstance(self.probe, workloads.Memory))
+        return work_s + 30 / 41 * (number >= CHANGE_ROUND and isinstance(self.feature, Memory))
 
 
 class BurstyLink(Watch):

@@ -1,1 +1,1 @@
-"""What a benchmark runs."""
+"""The benchmark's workloads. Only `card.py` knows of CUDA: a simulated host runs the rest unchanged."""

@@ -16,16 +16,19 @@ from gpuwitness.arithmetic.designs import Design
 from gpuwitness.core import limits
 from gpuwitness.evidence import merkle
 from gpuwitness.evidence.entries import Hash
-from gpuwitness.worker.bench import layout
-from gpuwitness.worker.shapes import TILE, Inputs
+from gpuwitness.worker.shapes import TILE
+from gpuwitness.workloads.bench import layout
+from gpuwitness.workloads.gemm.layout import Inputs
 
 Floats = NDArray[np.float32]
 Format = Literal["fp16", "bf16", "tf32", "e4m3"]
 _Length = Annotated[int, msgspec.Meta(ge=32, le=limits.BENCH_SIDE)]
 
+SAMPLED = ()
+"""A benchmark's outputs have witnesses of their own."""
 SIMULATED_SCALE = 1 << 24
 """How much work one operation or byte of a simulated card stands for."""
-# Of 2^x for x from 0 to 1, highest power first, as in kernels/bench.cu.
+# Of 2^x for x from 0 to 1, highest power first, as in bench.cu.
 _POLYNOMIAL = [np.float32(float.fromhex(x)) for x in ("1.bcp-7", "1.aap-5", "1.ee8p-3", "1.62dp-1", "1")]
 
 

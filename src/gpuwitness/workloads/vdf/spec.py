@@ -1,21 +1,36 @@
 """The vdf workload, version 1: a leaf is the end of a chain of squarings modulo RSA-2048, up to its sign."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self
 
 import gmpy2
 import msgspec
 
+from gpuwitness.arithmetic.designs import Design
+from gpuwitness.catalog import Ceiling
 from gpuwitness.core import limits
-from gpuwitness.evidence.entries import Hash
-from gpuwitness.worker import puzzles
-from gpuwitness.worker.puzzles import MODULUS
+from gpuwitness.evidence import merkle
 from gpuwitness.worker.shapes import LEAF_BYTES
+from gpuwitness.workloads import sampling
+from gpuwitness.workloads.sampled import Checked, Claimed, Order, Sampled, Wanted, fresh_nonce
 from gpuwitness.workloads.size import SMALL, Size
+from gpuwitness.workloads.vdf import layout
+from gpuwitness.workloads.vdf.layout import MODULUS
 
 SMALL_SCALE = 1 << 18
 """The real squarings that one simulated squaring stands for."""
+_SQUARINGS_AN_SM_S = 8e6
+# A squaring has 6,176 products. This takes 64 of them a cycle at 3 GHz, where an H100's SM makes 32.
+_MOST_SQUARINGS_AN_SM_S = 32e6
+_CHAINS_AN_SM = 384
+_LONGEST_DELAY = 1 << 15  # The host's CPU makes one chain of this length a round, while the card idles.
+_PROOF_S = 0.03
+
+
+def _wave_and_longest(card: Claimed, size: Size) -> tuple[int, int]:
+    return (4, 1024) if size is SMALL else (_CHAINS_AN_SM * card.sm_count, _LONGEST_DELAY)
 
 
 class Batch(msgspec.Struct, frozen=True):
@@ -32,14 +47,60 @@ def batch_for(commitment: bytes, salt: bytes, count: int) -> Batch:
     )
 
 
-class Vdf(msgspec.Struct, frozen=True, kw_only=True, tag_field="workload", tag="vdf/1"):
-    nonce: Hash
+class Vdf(Sampled, frozen=True, kw_only=True, tag="vdf/1"):
+    name: ClassVar[str] = "vdf"
+    unit: ClassVar[str] = "G squarings/s"
+    work_a_unit: ClassVar[int] = 10**9
+
     delay: Annotated[int, msgspec.Meta(ge=1, le=limits.VDF_DELAY)]
     chains: Annotated[int, msgspec.Meta(ge=1, le=limits.VDF_CHAINS)]
 
-    @property
-    def trees(self) -> int:
-        return 1
+    @classmethod
+    def sized(cls, card: Claimed, size: Size, wanted: Wanted) -> Self:
+        """Whole waves of chains, so that every SM is busy to the end."""
+        squarings = cls.likely_rate(card) * wanted.duration_s / (SMALL_SCALE if size is SMALL else 1)
+        wave, longest = _wave_and_longest(card, size)
+        chains = wave * math.ceil(squarings / wave / longest)
+        return cls(nonce=fresh_nonce(), delay=math.ceil(squarings / chains), chains=chains)
+
+    @classmethod
+    def likely_rate(cls, card: Claimed) -> float:
+        return _SQUARINGS_AN_SM_S * card.sm_count
+
+    def has_planned_shape(self, card: Claimed, size: Size) -> bool:
+        wave, longest = _wave_and_longest(card, size)
+        return self.chains == wave * math.ceil(self.chains * self.delay / wave / longest)
+
+    def most_rate(self, ceiling: Ceiling) -> float:
+        return _MOST_SQUARINGS_AN_SM_S * ceiling.sms
+
+    def order(self) -> Order:
+        return {"nonce": self.nonce, "chains": self.chains, "steps": self.steps}
+
+    def opening_order(self, commitment: bytes, salt: bytes, numbers: Sequence[int]) -> Order:
+        batch = batch_for(commitment, salt, len(numbers))
+        return {"leaves": numbers, "prime": str(batch.prime), "coefficients": [*map(str, batch.coefficients)]}
+
+    def check(
+        self,
+        commitment: bytes,
+        salt: bytes,
+        numbers: Sequence[int],
+        opening: bytes,
+        rivals: Mapping[str, Design],
+    ) -> Checked:
+        try:
+            ends = list(sampling.opened_leaves(commitment, self.chains, numbers, opening[:-LEAF_BYTES]))
+        except ValueError:
+            return Checked("uncommitted", len(numbers))
+        batch = batch_for(commitment, salt, len(numbers))
+        right = len(commitment) == merkle.HASH_BYTES and self.proves(
+            numbers, ends, batch, opening[-LEAF_BYTES:]
+        )
+        return Checked("right" if right else "wrong", len(numbers))
+
+    def check_s(self, draws: int, rivals: Mapping[str, Design]) -> float:
+        return _PROOF_S
 
     @property
     def tree_leaves(self) -> int:
@@ -56,7 +117,7 @@ class Vdf(msgspec.Struct, frozen=True, kw_only=True, tag_field="workload", tag="
         return self.chains * self.steps * (SMALL_SCALE if size is SMALL else 1)
 
     def bases(self, numbers: Sequence[int]) -> list[Any]:
-        return [gmpy2.mpz(puzzles.vdf_base(bytes.fromhex(self.nonce), number)) for number in numbers]
+        return [gmpy2.mpz(layout.vdf_base(bytes.fromhex(self.nonce), number)) for number in numbers]
 
     def leaves(self, numbers: Sequence[int], commitment: bytes = b"") -> Iterator[bytes]:
         for base in self.bases(numbers):
@@ -68,6 +129,9 @@ class Vdf(msgspec.Struct, frozen=True, kw_only=True, tag_field="workload", tag="
         *ends, quotient = values = [gmpy2.mpz(int.from_bytes(data, "little")) for data in (*leaves, proof)]
         if not all(0 < value <= MODULUS // 2 for value in values):
             return False
-        base, end = (puzzles.combine(each, batch.coefficients) for each in (self.bases(numbers), ends))
-        found = puzzles.combine([quotient, base], [batch.prime, pow(2, self.steps, batch.prime)])
+        base, end = (layout.combine(each, batch.coefficients) for each in (self.bases(numbers), ends))
+        found = layout.combine([quotient, base], [batch.prime, pow(2, self.steps, batch.prime)])
         return found in (end, MODULUS - end)
+
+
+SAMPLED = (Vdf,)

@@ -14,8 +14,9 @@ from ...core.refusal import Refusal
 from ...cuda import nvml
 from ...cuda.cublaslt import Algorithm, Product
 from ...cuda.driver import Buffer, Device
-from ..shapes import TILE, Inputs
-from ..tree import HASH_BYTES, Tree
+from ...worker.shapes import TILE
+from ...worker.tree import HASH_BYTES, Tree
+from ..gemm.layout import Inputs
 from . import layout
 from .feature import Bench
 from .machine import Digests, Engine, Link, Matrix
@@ -144,3 +145,6 @@ class CudaMachine:
 
 def bench_on(device: Device) -> Bench:
     return Bench(CudaMachine(device))
+
+
+FEATURE = bench_on

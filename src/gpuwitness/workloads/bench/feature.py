@@ -7,7 +7,7 @@ import math
 import platform
 from typing import Any
 
-from ..shapes import TILE
+from ...worker.shapes import TILE
 from . import layout
 from .jobs import JOBS
 from .machine import Machine

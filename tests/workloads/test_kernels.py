@@ -11,13 +11,13 @@ from gpuwitness.arithmetic import designs
 from gpuwitness.core.refusal import Refusal
 from gpuwitness.cuda.driver import Kernel
 from gpuwitness.evidence import merkle
-from gpuwitness.worker import shapes
-from gpuwitness.worker.gemm import Gemm
-from gpuwitness.worker.memory import Memory
 from gpuwitness.worker.tree import Tree
 from gpuwitness.workloads import sampling
+from gpuwitness.workloads.gemm import layout
 from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads.gemm.card import Gemm
 from gpuwitness.workloads.memory import spec as memory
+from gpuwitness.workloads.memory.card import Memory
 
 NONCE, KEY = bytes(range(32)).hex(), bytes(range(32, 64)).hex()
 HOPPER = msgspec.structs.astuple(designs.design("hopper", "bf16"))
@@ -51,7 +51,7 @@ def test_the_tree_is_rfc_6962s(device, count):
         assert tree.paths(indices) == [*map(tree.path, indices)] == paths
 
 
-@pytest.mark.parametrize("inputs", shapes.INPUTS)
+@pytest.mark.parametrize("inputs", layout.INPUTS)
 def test_a_gemm_round_opens_to_the_cpus_leaves(device, inputs):
     profile = catalog.profile_for(device.capability)
     design = None if inputs == "integers" else designs.design(profile, inputs)

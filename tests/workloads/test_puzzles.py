@@ -12,23 +12,23 @@ from hypothesis import strategies as st
 
 from gpuwitness.evidence import merkle
 from gpuwitness.features.watch import answers
-from gpuwitness.hosts.sim.workloads import Tree
-from gpuwitness.worker import argon2 as card_argon2
-from gpuwitness.worker import puzzles
-from gpuwitness.worker import vdf as card_vdf
-from gpuwitness.worker.puzzles import MODULUS
 from gpuwitness.workloads import _leaves, lottery, sampling
+from gpuwitness.workloads.argon2 import card as card_argon2
+from gpuwitness.workloads.argon2 import layout
 from gpuwitness.workloads.argon2.spec import Argon2
+from gpuwitness.workloads.simulation import Tree
+from gpuwitness.workloads.vdf import card as card_vdf
 from gpuwitness.workloads.vdf import spec as vdf
+from gpuwitness.workloads.vdf.layout import MODULUS, prove
 
 NONCE, SALT = "5a" * 32, "c3" * 32
-RFC_INPUT = puzzles.argon2_preimage(b"\1" * 32, b"\2" * 16, b"\3" * 8, b"\4" * 12, 4, 32, 32, 3)
+RFC_INPUT = layout.argon2_preimage(b"\1" * 32, b"\2" * 16, b"\3" * 8, b"\4" * 12, 4, 32, 32, 3)
 RFC_TAG = bytes.fromhex("0d640df58d78766c08c037a34a8b53c9d01ef0452d75b65eb52520e96b01e659")
 
 
 def keyed_by_cffi(number, kib):
     out = ffi.new("uint8_t[]", 256)
-    given = {"pwd": struct.pack("<Q", number), "salt": puzzles.ARGON2_SALT, "secret": bytes.fromhex(NONCE)}
+    given = {"pwd": struct.pack("<Q", number), "salt": layout.ARGON2_SALT, "secret": bytes.fromhex(NONCE)}
     fields = {name: ffi.new("uint8_t[]", data) for name, data in given.items()}
     fields |= {f"{name}len": len(data) for name, data in given.items()}
     costs = {"t_cost": 1, "m_cost": kib, "lanes": 1, "threads": 1, "version": 0x13}
@@ -53,7 +53,7 @@ def test_argon2_on_the_cpu_gives_the_rfcs_vector_and_cffis_tags():
     st.integers(1, 8),
 )
 def test_argon2_on_the_cpu_agrees_with_cffi_at_any_shape(password, lanes, passes, kib, words):
-    preimage = puzzles.argon2_preimage(password, b"saltsalt", b"", b"", lanes, 32 * words, kib, passes)
+    preimage = layout.argon2_preimage(password, b"saltsalt", b"", b"", lanes, 32 * words, kib, passes)
     expected = hash_secret_raw(password, b"saltsalt", passes, kib, lanes, 32 * words, Type.ID)
     assert _leaves.hash_argon2(preimage, [0]) == expected
 
@@ -67,7 +67,7 @@ def hash_on(device, preimage, first, count):
 def test_argon2_on_a_card_gives_the_rfcs_vector_and_cffis_tags(device):
     assert hash_on(device, RFC_INPUT, 0, 4)[:32] == RFC_TAG
     first = 2**32 - 3
-    tags = hash_on(device, puzzles.leaf_preimage(bytes.fromhex(NONCE), 1024), first, 8)
+    tags = hash_on(device, layout.leaf_preimage(bytes.fromhex(NONCE), 1024), first, 8)
     assert tags == b"".join(keyed_by_cffi(first + at, 1024) for at in range(8))
 
 
@@ -148,7 +148,7 @@ def test_a_negated_swapped_or_forged_vdf_answer_is_wrong(alter_ends, alter_proof
     workload = vdf.Vdf(nonce=NONCE, delay=600, chains=4)
     tree = Tree(alter_ends(list(workload.leaves(range(4)))))
     numbers, batch = opening_order(workload, tree.root)
-    proof = puzzles.prove(workload.bases(numbers), batch.coefficients, workload.steps, batch.prime)
+    proof = prove(workload.bases(numbers), batch.coefficients, workload.steps, batch.prime)
     assert outcome(workload, tree.root, b"".join(map(tree.open, numbers)) + alter_proof(proof)) == expected
 
 

@@ -8,10 +8,11 @@ from array import array
 from ctypes import c_uint32, c_uint64
 from typing import Any
 
-from ..core.refusal import Refusal
-from ..cuda.driver import Buffer, Device
-from . import shapes
-from .tree import HASH_BYTES, Tree, parent
+from ...core.refusal import Refusal
+from ...cuda.driver import Buffer, Device
+from ...worker.shapes import LEAF_BYTES, TILE
+from ...worker.tree import HASH_BYTES, Tree, parent
+from . import layout
 
 # A card that drives a display ends any kernel that runs for seconds.
 _CHUNKS_A_LAUNCH = 1 << 18
@@ -38,13 +39,13 @@ class Memory:
         self.release()
         device, own = self._device, self._owned.enter_context
         self._chunks, self._lanes = chunks, lanes
-        self._pages = c_uint32(chunks * shapes.CHUNK_BYTES // shapes.PAGE_BYTES)
+        self._pages = c_uint32(chunks * layout.CHUNK_BYTES // layout.PAGE_BYTES)
         # Two waves are in flight, so that the memory is never idle while one is hashed.
-        self._ends = own(device.alloc(2 * lanes * shapes.LEAF_BYTES))
+        self._ends = own(device.alloc(2 * lanes * LEAF_BYTES))
         self._turns = own(device.alloc(2 * _TURN_BYTES))
         self._tree = own(Tree(device, lanes))
         self._sums = own(device.alloc(8 * chunks))
-        self._table = own(device.alloc(chunks * shapes.CHUNK_BYTES))
+        self._table = own(device.alloc(chunks * layout.CHUNK_BYTES))
         words = (c_uint32 * 8).from_buffer_copy(bytes.fromhex(key))
         for first in range(0, chunks, _CHUNKS_A_LAUNCH):
             count = min(_CHUNKS_A_LAUNCH, chunks - first)
@@ -58,11 +59,11 @@ class Memory:
         """The card seeds each wave itself, so it never waits for Python, however many cards share that."""
         started_s, key = time.monotonic(), bytes.fromhex(nonce)
         chain = self._room_for(waves + 2)
-        seeds = (parent([shapes.wave_nonce(key, wave), bytes(HASH_BYTES)]) for wave in range(2))
+        seeds = (parent([layout.wave_nonce(key, wave), bytes(HASH_BYTES)]) for wave in range(2))
         chain.write(bytes(HASH_BYTES).join(seeds))
         self._turns.zero()
         for first in range(0, waves, _WAVES_A_LAUNCH):
-            nonces = b"".join(shapes.wave_nonce(key, first + 2 + at) for at in range(_WAVES_A_LAUNCH))
+            nonces = b"".join(layout.wave_nonce(key, first + 2 + at) for at in range(_WAVES_A_LAUNCH))
             self._walk_waves(
                 min(_WAVES_A_LAUNCH, waves - first) * -(-self._lanes // 8),
                 256,
@@ -84,21 +85,21 @@ class Memory:
                 if wave != walked:
                     self._walk_again(wave, root)
                     walked = wave
-                parts += self._ends.read(lane * shapes.LEAF_BYTES, shapes.LEAF_BYTES), self._tree.path(lane)
+                parts += self._ends.read(lane * LEAF_BYTES, LEAF_BYTES), self._tree.path(lane)
         return {}, b"".join(parts)
 
     def scan(self, room: int) -> tuple[dict[str, Any], bytes]:
         """Counts reads of a chunk that miss its checksum, and sends the first `room` as they were read."""
         with (
             self._device.alloc(4 + 4 * room) as found,
-            self._device.alloc(room * shapes.CHUNK_BYTES) as copies,
+            self._device.alloc(room * layout.CHUNK_BYTES) as copies,
         ):
             found.zero()
             for flip in (0, 2**64 - 1):
                 arguments = c_uint32(self._chunks), c_uint64(flip), c_uint32(room), found, copies
                 self._scan_chunks(-(-self._chunks // 8), 256, self._table, self._sums, *arguments)
             bad, *chunks = array("I", found.read())
-            return {"bad": bad, "chunks": chunks[:bad]}, copies.read(0, min(bad, room) * shapes.CHUNK_BYTES)
+            return {"bad": bad, "chunks": chunks[:bad]}, copies.read(0, min(bad, room) * layout.CHUNK_BYTES)
 
     def release(self) -> tuple[dict[str, Any], bytes]:
         self._owned.close()
@@ -116,5 +117,8 @@ class Memory:
         arguments = self._table, self._pages, seed, c_uint32(self._lanes), self._ends
         self._walk_lanes(-(-self._lanes // 8), 256, *arguments)
         # As a matrix one tile wide, the ends are one leaf after another.
-        self._tree.hash_leaves(self._ends.address, shapes.LEAF_BYTES // shapes.TILE, 1)
+        self._tree.hash_leaves(self._ends.address, LEAF_BYTES // TILE, 1)
         self._tree.fold(root.address)
+
+
+FEATURE = Memory

@@ -6,9 +6,8 @@ independent, where a real die's move together, so modelled dies are far easier t
 
 import numpy as np
 
-from gpuwitness.hosts.sim.card import Answer, Card
-from gpuwitness.worker.die import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, MARKS
-from gpuwitness.worker.leaks import Leaks
+from gpuwitness.workloads.die.layout import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, MARKS
+from gpuwitness.workloads.simulation import Answer, Card
 
 
 def modelled_body(die: int, sms: int, noise: np.random.Generator) -> bytes:
@@ -28,11 +27,6 @@ def modelled_body(die: int, sms: int, noise: np.random.Generator) -> bytes:
     return b"".join(np.rint(part * FRACTION).clip(0, 0xFFFF).astype("<u2").tobytes() for part in means)
 
 
-def leaks_on_cpu(card: Card) -> Leaks:
-    """Nothing is modelled: the real operators run, small, on this machine's PyTorch."""
-    return Leaks("cpu", bins=1024)
-
-
 class Die:
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -45,3 +39,6 @@ class Die:
         assert card.die is not None
         value = {"sms": card.sm_count, "paused": card.paused, "modelled_s": 1 / (1 - card.paused)}
         return value, modelled_body(card.die, card.sm_count, np.random.default_rng())
+
+
+FEATURE = Die

@@ -10,16 +10,9 @@ from collections.abc import Iterable, Iterator
 from ctypes import c_uint32, c_uint64
 from typing import Any
 
-from ..core.refusal import Refusal
-from ..cuda.driver import Device
-
-PROBE = 2
-BLOCKS = 4096
-LATENCY_BINS = 32
-KEPT_ADDRESSES = 64
-MARKS = 10
-FRACTION = 16
-"""Every mean is sent in 16 bits, as a count of sixteenths."""
+from ...core.refusal import Refusal
+from ...cuda.driver import Device
+from .layout import BLOCKS, FRACTION, KEPT_ADDRESSES, LATENCY_BINS, MARKS
 
 # 33 cache lines. One address would measure only its own L2 slice, and so the allocation.
 _STRIDE_BYTES = 4224
@@ -59,7 +52,7 @@ class Die:
         addresses: int = 1024,
         watch_ns: int = 40_000_000,
     ) -> tuple[dict[str, Any], bytes]:
-        """Only the defaults give a reading of version `PROBE`. Each half has `launches` and `starts`."""
+        """Only the defaults give `READING_VERSION`. Each half has `launches` and `starts`."""
         if all(self._trial_s(threads, steps) > _TRIAL_S for _ in range(3)):
             raise Refusal(
                 "busy", "The card is too slow for its races to end in time; read it when it is idle."
@@ -162,3 +155,6 @@ def _bins(row: array[int]) -> list[float]:
 
 def _means(values: Iterable[float]) -> bytes:
     return array("H", (min(round(value * FRACTION), 0xFFFF) for value in values)).tobytes()
+
+
+FEATURE = Die

@@ -1,4 +1,4 @@
-"""What the card and the verifier must agree on in version 1 of the argon2 and vdf workloads."""
+"""What the card and the verifier must agree on in version 1. A change needs a new version."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from .shapes import LEAF_BYTES
+from ...worker.shapes import LEAF_BYTES
 
-ARGON2_SALT = b"gpuwitness/arg/1"
 # RSA Laboratories' RSA-2048 challenge number, whose factors nobody is known to hold.
 MODULUS = int(
     "2519590847565789349402718324004839857142928212620403202777713783604366202070759555626401852588078440"
@@ -21,26 +20,6 @@ MODULUS = int(
     "97122822120720357"
 )
 _FROM_MONTGOMERY = pow(2, -2048, MODULUS)
-
-
-def argon2_preimage(
-    password: bytes,
-    salt: bytes,
-    secret: bytes,
-    data: bytes,
-    lanes: int,
-    tag_bytes: int,
-    kib: int,
-    passes: int,
-) -> bytes:
-    """What H0 hashes (RFC 9106, section 3.2), for Argon2id 1.3."""
-    fields = b"".join(struct.pack("<I", len(field)) + field for field in (password, salt, secret, data))
-    return struct.pack("<6I", lanes, tag_bytes, kib, passes, 0x13, 2) + fields
-
-
-def leaf_preimage(nonce: bytes, memory_kib: int) -> bytes:
-    """Of leaf 0. A leaf's password is its number, as 8 little-endian bytes, and the nonce is the key."""
-    return argon2_preimage(bytes(8), ARGON2_SALT, nonce, b"", 1, LEAF_BYTES, memory_kib, 1)
 
 
 def vdf_base(nonce: bytes, chain: int) -> int:

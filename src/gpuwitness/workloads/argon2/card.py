@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from ctypes import Structure, c_uint32, c_uint64
 from typing import Any
 
-from ..cuda.driver import Device, Module, Stream
-from ..cuda.sources import kernel_sources
-from . import puzzles, shapes
-from .lottery import Search
-from .tree import HASH_BYTES, Tree
+from ...cuda.driver import Device, Stream
+from ...worker.lottery import Search
+from ...worker.shapes import LEAF_BYTES, TILE
+from ...worker.tree import HASH_BYTES, Tree
+from ...worker.tuning import load_tuned
+from . import layout
 
 # 32 hashes an SM keep the bus busy through a read's latency.
 _WARPS_AN_SM = 8
@@ -22,12 +23,6 @@ _BLOCK_BYTES = 1024
 
 class _Input(Structure):
     _fields_ = (("words", c_uint64 * 16), ("bytes", c_uint32))
-
-
-def load_tuned(device: Device, name: str, constants: Mapping[str, int]) -> Module:
-    sources = kernel_sources()
-    sources[name] = "".join(f"#define {key} {value}\n" for key, value in constants.items()) + sources[name]
-    return device.load(name, sources)
 
 
 class Hasher:
@@ -80,7 +75,7 @@ class Argon2:
         self._kib, self._batch = memory_kib, batch
         fitting = device.free_bytes() // 3 // (4 * memory_kib * _BLOCK_BYTES)
         warps = max(1, min(_WARPS_AN_SM * device.sm_count, fitting))
-        preimage = puzzles.leaf_preimage(bytes(32), memory_kib)
+        preimage = layout.leaf_preimage(bytes(32), memory_kib)
         self._hashers = [
             own(contextlib.closing(Hasher(device, preimage, batch, warps, tuning))) for _ in range(2)
         ]
@@ -93,7 +88,7 @@ class Argon2:
     def commit(self, nonce: str, hashes: int) -> tuple[dict[str, Any], bytes]:
         started_s = time.monotonic()
         self._round.close()
-        self._preimage = puzzles.leaf_preimage(bytes.fromhex(nonce), self._kib)
+        self._preimage = layout.leaf_preimage(bytes.fromhex(nonce), self._kib)
         self._tree = self._round.enter_context(Tree(self._device, hashes // _PATCH))
         self._root = self._round.enter_context(self._device.alloc(HASH_BYTES))
         for first in range(0, hashes, self._batch):
@@ -105,7 +100,7 @@ class Argon2:
 
     def search(self, nonce: str, hashes: int, **terms: Any) -> tuple[dict[str, Any], bytes]:
         with Search(self._device, **terms) as search:
-            self._preimage = puzzles.leaf_preimage(bytes.fromhex(nonce), self._kib)
+            self._preimage = layout.leaf_preimage(bytes.fromhex(nonce), self._kib)
             for number, first in enumerate(range(0, hashes, self._batch)):
                 tree, stream = self._run(first)
                 search.pick(tree.nodes, first, self._batch, stream)
@@ -120,10 +115,10 @@ class Argon2:
             patch, within = divmod(leaf, _PATCH)
             if patch != hashed:
                 hasher.hash(self._preimage, patch * _PATCH, _PATCH)
-                self._patch_tree.hash_leaves(hasher.tags.address, shapes.LEAF_BYTES // shapes.TILE, 1)
+                self._patch_tree.hash_leaves(hasher.tags.address, LEAF_BYTES // TILE, 1)
                 self._patch_tree.fold(self._root.address)
                 hashed = patch
-            parts.append(hasher.tags.read(within * shapes.LEAF_BYTES, shapes.LEAF_BYTES))
+            parts.append(hasher.tags.read(within * LEAF_BYTES, LEAF_BYTES))
             parts += self._patch_tree.path(within), self._tree.path(patch)
         return {}, b"".join(parts)
 
@@ -136,5 +131,8 @@ class Argon2:
         turn = first // self._batch % 2
         hasher, tree, stream = self._hashers[turn], self._trees[turn], self._streams[turn]
         hasher.hash(self._preimage, first, self._batch, stream)
-        tree.hash_leaves(hasher.tags.address, shapes.LEAF_BYTES // shapes.TILE, 1, stream)
+        tree.hash_leaves(hasher.tags.address, LEAF_BYTES // TILE, 1, stream)
         return tree, stream
+
+
+FEATURE = Argon2

@@ -5,13 +5,14 @@ from gpuwitness.core.refusal import Refusal
 from gpuwitness.features.identity.reading import Reading, split, take_readings
 from gpuwitness.hosts.inventory import take_inventory
 from gpuwitness.hosts.session import connect
-from gpuwitness.hosts.sim import dies
-from gpuwitness.worker.die import BLOCKS, FRACTION, MARKS, PROBE, Die, lost_cycles
+from gpuwitness.workloads.die import simulated as dies
+from gpuwitness.workloads.die.card import Die, lost_cycles
+from gpuwitness.workloads.die.layout import BLOCKS, FRACTION, MARKS, READING_VERSION
 
 
 def read(device, **settings):
     value, body = Die(device).read(**settings)
-    return Reading(model=device.name, probe=PROBE, simulated=True, taken="", body=body, **value)
+    return Reading(model=device.name, probe=READING_VERSION, simulated=True, taken="", body=body, **value)
 
 
 def test_every_ticket_is_drawn_once_and_every_sm_is_timed(device):

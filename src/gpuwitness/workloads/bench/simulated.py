@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from gpuwitness.arithmetic import designs, matmul
 from gpuwitness.core.refusal import Refusal
 from gpuwitness.evidence import merkle
-from gpuwitness.hosts.sim.card import Answer, Card, Feature
-from gpuwitness.worker.bench import layout
-from gpuwitness.worker.bench.feature import Bench
-from gpuwitness.worker.bench.machine import Digests, Engine, Link, Machine, Matrix
-from gpuwitness.worker.shapes import TILE, Inputs
+from gpuwitness.worker.shapes import TILE
+from gpuwitness.workloads.bench import layout
 from gpuwitness.workloads.bench import spec as bench
+from gpuwitness.workloads.bench.feature import Bench
+from gpuwitness.workloads.bench.machine import Digests, Engine, Link, Machine, Matrix
+from gpuwitness.workloads.gemm.layout import Inputs
+from gpuwitness.workloads.simulation import Answer, Card, Feature
 
 # The link's is an H200's as measured. The others are round guesses, which only pace the modelled clock.
 _LINK_GBS = 41
@@ -176,3 +177,6 @@ class _Modelled:
 
 def feature(fault: Callable[[Machine], Any] = lambda machine: machine) -> Feature:
     return lambda card: _Modelled(fault(SimulatedMachine(card)))
+
+
+FEATURE = feature()

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.features.identity import matching
+from gpuwitness.features.identity.outcomes import Known, LookUp, Named, Taken, Untold, sight
 from gpuwitness.features.identity.reading import Floats, Reading, take_readings
-from gpuwitness.features.identity.sightings import Known, LookUp, Named, Taken, Untold, sight
 from gpuwitness.features.identity.store import Store, open_store
 from gpuwitness.hosts.inventory import Inventory
 from gpuwitness.hosts.session import Session

@@ -8,15 +8,16 @@ from array import array
 from ctypes import c_int32, c_uint32, c_uint64
 from typing import Any
 
-from ..core.refusal import Refusal
-from ..cuda.cublaslt import Algorithm, Product
-from ..cuda.driver import Buffer, Device
-from . import shapes
-from .lottery import Search
-from .tree import HASH_BYTES, Tree
+from ...core.refusal import Refusal
+from ...cuda.cublaslt import Algorithm, Product
+from ...cuda.driver import Buffer, Device
+from ...worker.lottery import Search
+from ...worker.shapes import LEAF_BYTES, TILE
+from ...worker.tree import HASH_BYTES, Tree
+from . import layout
 
-_PATCH_SIDE = shapes.PATCH_TILES * shapes.TILE
-_PATCH_LEAVES = shapes.PATCH_TILES**2
+_PATCH_SIDE = layout.PATCH_TILES * TILE
+_PATCH_LEAVES = layout.PATCH_TILES**2
 _CHACHA_BYTES = 64
 
 
@@ -36,18 +37,18 @@ class Gemm:
         """Picks the fastest engine that adds as `design` says. If none does, `strict` refuses."""
         self.release()
         device, own = self._device, self._owned.enter_context
-        self._inputs, self._side, self._depth = shapes.INPUTS[inputs], side, depth
+        self._inputs, self._side, self._depth = layout.INPUTS[inputs], side, depth
         self._across = side // _PATCH_SIDE
         self._a, *self._b = [
             own(device.alloc(side * depth * self._inputs.code_bytes)) for _ in range(1 + panels)
         ]
         self._c = own(device.alloc(side * side * 4))
-        self._block_tree = own(Tree(device, (side // shapes.TILE) ** 2, height=2))
+        self._block_tree = own(Tree(device, (side // TILE) ** 2, height=2))
         self._product = own(Product(device, self._inputs.format, side, side, depth))
 
         self._key = bytes(32)
-        self._draw(self._a, shapes.MATRIX_A)
-        self._draw(self._b[0], shapes.MATRIX_B)
+        self._draw(self._a, layout.MATRIX_A)
+        self._draw(self._b[0], layout.MATRIX_B)
         candidates = self._product.ranked(self._a.address, self._b[0].address, self._c.address)
         exact = next((each for each in candidates if design and self._is_exact(each, design)), None)
         if not candidates or (strict and exact is None):
@@ -67,9 +68,9 @@ class Gemm:
         self._tree = self._round.enter_context(Tree(self._device, bands * panels * patches))
         root = self._round.enter_context(self._device.alloc(HASH_BYTES))
         for panel, b in enumerate(self._b):
-            self._draw(b, shapes.MATRIX_B, panel * self._side)
+            self._draw(b, layout.MATRIX_B, panel * self._side)
         for band in range(bands):
-            self._draw(self._a, shapes.MATRIX_A, band * self._side)
+            self._draw(self._a, layout.MATRIX_A, band * self._side)
             for panel, b in enumerate(self._b):
                 self._block(b, self._tree.nodes.address + (band * panels + panel) * patches * HASH_BYTES)
         self._tree.fold(root.address)
@@ -79,15 +80,15 @@ class Gemm:
     def search(self, nonce: str, bands: int, **terms: Any) -> tuple[dict[str, Any], bytes]:
         """The lottery: block after block, until its terms are met."""
         with Search(self._device, **terms) as search:
-            self._key, count = bytes.fromhex(nonce), (self._side // shapes.TILE) ** 2
+            self._key, count = bytes.fromhex(nonce), (self._side // TILE) ** 2
             for panel, b in enumerate(self._b):
-                self._draw(b, shapes.MATRIX_B, panel * self._side)
+                self._draw(b, layout.MATRIX_B, panel * self._side)
             for block in range(bands * len(self._b)):
                 band, panel = divmod(block, len(self._b))
                 if panel == 0:
-                    self._draw(self._a, shapes.MATRIX_A, band * self._side)
+                    self._draw(self._a, layout.MATRIX_A, band * self._side)
                 self._multiply(self._b[panel])
-                self._block_tree.hash_leaves(self._c.address, 4 * self._side, shapes.PATCH_TILES)
+                self._block_tree.hash_leaves(self._c.address, 4 * self._side, layout.PATCH_TILES)
                 search.pick(self._block_tree.nodes, block * count, count)
                 if search.over():
                     break
@@ -106,9 +107,9 @@ class Gemm:
         return {}, b""
 
     def _open_batch(self, leaves: list[int], starts: Buffer, tops: Buffer) -> bytes:
-        corners = [shapes.tile_corner(leaf, self._side, len(self._b)) for leaf in leaves]
+        corners = [layout.tile_corner(leaf, self._side, len(self._b)) for leaf in leaves]
         starts.zero()
-        for matrix, out in ((shapes.MATRIX_A, self._a), (shapes.MATRIX_B, self._b[0])):
+        for matrix, out in ((layout.MATRIX_A, self._a), (layout.MATRIX_B, self._b[0])):
             starts.write(array("I", (at[matrix] - at[matrix] % _PATCH_SIDE for at in corners)).tobytes())
             self._draw(out, matrix, starts=starts.address)
         self._block(self._b[0], tops.address)
@@ -124,12 +125,12 @@ class Gemm:
         tiles = gather(
             self._c.address + 4 * (line * self._side + column)
             for row, column in moved
-            for line in range(row, row + shapes.TILE)
+            for line in range(row, row + TILE)
         )
         lower = self._block_tree.paths(
             [at * _PATCH_LEAVES + leaf % _PATCH_LEAVES for at, leaf in zip(diagonal, leaves)]
         )
-        upper, size = self._tree.paths(patches), shapes.LEAF_BYTES
+        upper, size = self._tree.paths(patches), LEAF_BYTES
         return b"".join(
             tiles[at * size : (at + 1) * size] + lower[at] + upper[at] for at in range(len(leaves))
         )
@@ -140,7 +141,7 @@ class Gemm:
     def _block(self, b: Buffer, patch_nodes: int) -> None:
         """In one stream: the library's blocks fill each SM's registers, and share L2 only while in step."""
         self._multiply(b)
-        self._block_tree.hash_leaves(self._c.address, 4 * self._side, shapes.PATCH_TILES)
+        self._block_tree.hash_leaves(self._c.address, 4 * self._side, layout.PATCH_TILES)
         self._block_tree.fold(patch_nodes)
 
     def _draw(self, out: Buffer, matrix: int, first_row: int = 0, starts: int = 0) -> None:
@@ -167,3 +168,6 @@ class Gemm:
                 wrong,
             )
             return wrong.read() == bytes(4)
+
+
+FEATURE = Gemm

@@ -1,4 +1,4 @@
-"""The workloads as a card runs them. challenges/bench.py says what each must give."""
+"""The workloads as a card runs them. spec.py says what each must give."""
 
 from __future__ import annotations
 

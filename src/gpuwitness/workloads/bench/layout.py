@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import struct
 
-from .. import shapes
-from ..shapes import TILE, Inputs
+from ...worker.shapes import TILE
+from ..gemm.layout import INPUTS as GEMM_INPUTS
+from ..gemm.layout import Inputs
 
 INPUTS = {
-    **{name: shapes.INPUTS[name] for name in ("fp16", "bf16", "e4m3")},
+    **{name: GEMM_INPUTS[name] for name in ("fp16", "bf16", "e4m3")},
     # Stored as float32, with nothing in the 13 bits that a tensor core drops.
     "tf32": Inputs("tf32", 8, 23, 0x83FFE000, 0x3D800000),
     "floats": Inputs("fp32", 8, 23, 0x83FFFFFF, 0x3D800000),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from ..shapes import Inputs
+from ..gemm.layout import Inputs
 
 Buffer = Any
 """Memory on the card, with the methods of `driver.Buffer`."""
@@ -50,7 +50,7 @@ class Digests(NamedTuple):
 
 
 class Machine(Protocol):
-    """Work is queued, and done in order. kernels/bench.cu says what each step computes."""
+    """Work is queued, and done in order. bench.cu says what each step computes."""
 
     def alloc(self, size: int) -> Buffer: ...
 

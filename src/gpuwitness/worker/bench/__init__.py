@@ -1,1 +1,0 @@
-"""The benchmark on the host. Only `card.py` knows of CUDA: a simulated host runs the rest unchanged."""

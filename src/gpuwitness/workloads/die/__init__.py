@@ -1,0 +1,1 @@
+"""Races and round trips whose times tell one die from another."""

@@ -1,0 +1,39 @@
+"""An honest simulated card's gemm rounds."""
+
+from gpuwitness.arithmetic import designs
+from gpuwitness.core.refusal import Refusal
+from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads.simulation import Answer, Timed, Tree
+from gpuwitness.workloads.size import SMALL
+
+
+class Gemm(Timed):
+    def prepare(
+        self, inputs: gemm.InputsName, side: int, depth: int, panels: int, **engine: object
+    ) -> Answer:
+        if inputs != "integers" and inputs not in designs.formats(self.card.profile):
+            raise Refusal("no-engine", f"The card has no {inputs} products.")
+        design = None if inputs == "integers" else designs.design(self.card.profile, inputs)
+        self._shape = {"inputs": inputs, "design": design, "side": side, "depth": depth, "panels": panels}
+        return {"modelled_s": 0.5}, b""
+
+    def workload(self, nonce: str, bands: int) -> gemm.Gemm:
+        return gemm.Gemm(nonce=nonce, bands=bands, **self._shape)  # type: ignore[arg-type]
+
+    def commit(self, nonce: str, bands: int) -> Answer:
+        workload = self.workload(nonce, bands)
+        self._tree = Tree(self.tiles(workload))
+        return self.times(workload.work(SMALL) / self.rate), self._tree.root
+
+    @property
+    def rate(self) -> float:
+        return 1e12 * (self.card.fp8_tflops if self._shape["inputs"] == "e4m3" else self.card.tflops)
+
+    def tiles(self, workload: gemm.Gemm) -> list[bytes]:
+        return list(workload.leaves(range(workload.tree_leaves)))
+
+    def open(self, leaves: list[int]) -> Answer:
+        return {"modelled_s": 0.5}, b"".join(map(self._tree.open, leaves))
+
+
+FEATURE = Gemm
