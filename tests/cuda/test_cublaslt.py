@@ -1,3 +1,4 @@
+import contextlib
 from ctypes import byref, c_int8, c_int32, c_int64, c_size_t, c_uint32, c_uint64, sizeof
 
 import numpy as np
@@ -102,33 +103,58 @@ def test_a_card_too_full_for_the_workspace_says_so(install_card):
     assert refusal.value.code == "out-of-memory"
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_nvidias_library_takes_our_descriptors(install_card, monkeypatch, format):
-    """It checks each attribute's size. Only its handle and its heuristics need a card."""
+@pytest.fixture
+def read(monkeypatch):
+    """Reads back what NVIDIA's own library was told. Only its handle and its heuristics need a card."""
     library = cublaslt._open(13, (str(nvidia_folder() / "lib"),))
     monkeypatch.setattr(cublaslt, "_open", lambda *_: library)
-    monkeypatch.setattr(library, "cublasLtCreate", lambda _: 0)
-    monkeypatch.setattr(library, "cublasLtDestroy", lambda _: 0)
+    for name in ("cublasLtCreate", "cublasLtDestroy", "cublasLtMatmulAlgoGetHeuristic"):
+        monkeypatch.setattr(library, name, lambda *_: 0)
 
     def read(kind, handle, attribute, value):
         get = getattr(library, f"cublasLt{kind}GetAttribute")
         assert get(handle, attribute, byref(value), c_size_t(sizeof(value)), byref(c_size_t())) == 0
         return value.value
 
-    def shape(layout):
-        rows, columns, stride = 2, 3, 4  # cublasLtMatrixLayoutAttribute_t
-        return [read("MatrixLayout", layout, attribute, c_int64()) for attribute in (rows, columns, stride)]
+    return read
 
+
+def shapes(read, operation):
+    rows, columns, stride = 2, 3, 4  # cublasLtMatrixLayoutAttribute_t
+    return [
+        [read("MatrixLayout", layout, attribute, c_int64()) for attribute in (rows, columns, stride)]
+        for layout in (operation._bt, operation._a, operation._out)
+    ]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_nvidias_library_takes_our_descriptors(install_card, read, format):
     with cublaslt.Product(install_card()[0], format, 32, 48, 64) as product:
-        operation, preference = ("MatmulDesc", product._operation), ("MatmulPreference", product._preference)
-        assert read(*operation, abi.CUBLASLT_MATMUL_DESC_TRANSA, c_int32()) == abi.CUBLAS_OP_T
-        assert read(*operation, abi.CUBLASLT_MATMUL_DESC_FAST_ACCUM, c_int8()) == (format == "e4m3")
+        product.algorithms()
+        operation = product._operation
+        described, preference = ("MatmulDesc", operation._handle), ("MatmulPreference", operation._preference)
+        assert read(*described, abi.CUBLASLT_MATMUL_DESC_TRANSA, c_int32()) == abi.CUBLAS_OP_T
+        assert read(*described, abi.CUBLASLT_MATMUL_DESC_FAST_ACCUM, c_int8()) == (format == "e4m3")
         assert read(*preference, abi.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, c_uint32()) == 0
         assert read(*preference, abi.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64()) == 32 << 20
-        assert [*map(shape, (product._b, product._a, product._c))] == [
-            [64, 48, 64],
-            [64, 32, 64],
-            [48, 32, 48],
-        ]
-        with pytest.raises(Refusal):
-            product._describe(abi.CUBLASLT_MATMUL_DESC_FAST_ACCUM, c_int32(1))
+        assert shapes(read, operation) == [[64, 48, 64], [64, 32, 64], [48, 32, 48]]
+        with pytest.raises(Refusal):  # It checks each attribute's size.
+            operation._describe(abi.CUBLASLT_MATMUL_DESC_FAST_ACCUM, c_int32(1))
+
+
+def test_nvidias_library_takes_a_transposed_batch_with_a_bias(install_card, read):
+    a = cublaslt.Layout("bf16", (3, 32, 64), (4096, 1, 40))
+    bt = cublaslt.Layout("bf16", (3, 48, 64), (3072, 1, 48))
+    out = cublaslt.Layout("bf16", (3, 32, 48), (1536, 48, 1))
+    with contextlib.closing(cublaslt.Library(install_card()[0])) as library:
+        operation = cublaslt.Operation(library, a, bt, out, biased=True)
+        operation.algorithms(4, workspace_bytes=0, alignment=16)
+        described, preference = ("MatmulDesc", operation._handle), ("MatmulPreference", operation._preference)
+        assert read(*described, abi.CUBLASLT_MATMUL_DESC_TRANSA, c_int32()) == 0
+        assert read(*described, abi.CUBLASLT_MATMUL_DESC_TRANSB, c_int32()) == abi.CUBLAS_OP_T
+        assert read(*described, abi.CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32()) == abi.CUBLASLT_EPILOGUE_BIAS
+        assert read(*preference, abi.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, c_uint32()) == 16
+        assert shapes(read, operation) == [[48, 64, 48], [32, 64, 40], [48, 32, 48]]
+        layout = "MatrixLayout", operation._a
+        assert read(*layout, abi.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, c_int32()) == 3
+        assert read(*layout, abi.CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, c_int64()) == 4096

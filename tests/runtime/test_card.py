@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import softcard
 import torch
 from runtime import library
 from runtime.cases import CASES, RANDOM_CASES, attention, bits, numbers, on
@@ -12,8 +11,8 @@ from torch.nn import functional as f
 from gpuwitness import WitnessError
 from gpuwitness.core import limits
 from gpuwitness.cuda import cublaslt, nvrtc
-from gpuwitness.runtime.backends import cublas, plans
 from gpuwitness.runtime.backends import cuda as card
+from gpuwitness.runtime.backends import plans
 from gpuwitness.runtime.backends.cpu import Cpu
 from gpuwitness.runtime.backends.cuda import Card
 from gpuwitness.runtime.device import virtual_device
@@ -146,12 +145,6 @@ def test_card_of_another_design_is_named(install_card):
 def test_card_without_the_instructions_is_refused(install_card):
     with pytest.raises(WitnessError, match="Tesla T4 is not"):
         Card(install_card(name="Tesla T4", capability=(7, 5), profile="turing")[0])
-
-
-def test_constants_are_the_headers():
-    header = "".join(path.read_text() for path in (softcard.nvidia_folder() / "include").glob("cublas*.h"))
-    ours = {name: value for name, value in vars(cublas).items() if name.startswith("CUBLAS")}
-    assert {name: int(re.search(rf"\b{name} *= *(\d+)", header)[1]) for name in ours} == ours
 
 
 def test_real_compiler_takes_the_tensor_core_kernels():

@@ -160,6 +160,11 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
                                           uint64_t columns, int64_t stride) {
   return stride >= rows ? create(layout, Layout{type, rows, columns, Size(stride)}) : CUBLAS_STATUS_INVALID_VALUE;
 }
+// Batches are not modelled here. tests/runtime/library.py has them.
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t, cublasLtMatrixLayoutAttribute_t, const void*,
+                                                size_t) {
+  return CUBLAS_STATUS_NOT_SUPPORTED;
+}
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layout); }
 
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
@@ -171,7 +176,10 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t h
   auto* preference = reinterpret_cast<Preference*>(handle);
   if (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) return set(preference->workspace_bytes, value, size);
   if (attribute == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) return set(preference->schemes, value, size);
-  return CUBLAS_STATUS_NOT_SUPPORTED;
+  // Only the default alignment is modelled.
+  const bool alignment = attribute == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES ||
+                         attribute == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES;
+  return alignment && as<unsigned>(value) == 256 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
   return destroy(preference);

@@ -41,12 +41,21 @@ CUBLAS_OP_T = 1
 CUBLAS_COMPUTE_32F = 68
 CUBLAS_COMPUTE_32F_FAST_TF32 = 77
 CUBLAS_STATUS_ALLOC_FAILED = 3
+CUBLAS_STATUS_INVALID_VALUE = 7
 CUBLAS_STATUS_ARCH_MISMATCH = 8
 CUBLAS_STATUS_NOT_SUPPORTED = 15
 CUBLASLT_MATMUL_DESC_TRANSA = 3
+CUBLASLT_MATMUL_DESC_TRANSB = 4
+CUBLASLT_MATMUL_DESC_EPILOGUE = 7
+CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8
 CUBLASLT_MATMUL_DESC_FAST_ACCUM = 25
+CUBLASLT_EPILOGUE_BIAS = 4
+CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT = 5
+CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET = 6
 CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1
 CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK = 3
+CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES = 5
+CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES = 6
 CUBLASLT_REDUCTION_SCHEME_NONE = 0
 CUBLASLT_REDUCTION_SCHEME_MASK = 7
 
@@ -151,6 +160,7 @@ CUBLASLT: Prototypes = {
     "cublasLtMatmulDescSetAttribute": (_handle, c_int, c_void_p, c_size_t),
     "cublasLtMatmulDescDestroy": (_handle,),
     "cublasLtMatrixLayoutCreate": (_handle_out, c_int, c_uint64, c_uint64, c_int64),
+    "cublasLtMatrixLayoutSetAttribute": (_handle, c_int, c_void_p, c_size_t),
     "cublasLtMatrixLayoutDestroy": (_handle,),
     "cublasLtMatmulPreferenceCreate": (_handle_out,),
     "cublasLtMatmulPreferenceSetAttribute": (_handle, c_int, c_void_p, c_size_t),

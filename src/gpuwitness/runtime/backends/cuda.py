@@ -17,12 +17,13 @@ from torch import Tensor
 from gpuwitness import catalog
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.refusal import Refusal
+from gpuwitness.cuda.cublaslt import Library
 from gpuwitness.cuda.driver import Buffer, Device, Kernel
 from gpuwitness.cuda.sources import kernel_sources
 from gpuwitness.cuda.timing import launch_s
 from gpuwitness.features.receipts.receipt import PROFILES
 from gpuwitness.runtime import digests
-from gpuwitness.runtime.backends.cublas import Cublas
+from gpuwitness.runtime.backends import cublas
 from gpuwitness.runtime.backends.cuda_launcher import Launch, Launcher
 from gpuwitness.runtime.backends.machine import Array, Attention, Machine, Stock, packed_chain
 from gpuwitness.runtime.backends.pinned_calls import dense
@@ -105,7 +106,7 @@ class Card(Machine):
         self._pieces: _Pieces | None = None
         self._buffers: list[Buffer] = []
         self._sent: list[bytes] = []  # What queued copies may have yet to read.
-        self._cublas = Cublas(device)
+        self._cublas = Library(device)
 
     def allocate(self, size: int) -> tuple[int, Any]:
         try:
@@ -187,7 +188,7 @@ class Card(Machine):
         self._launch(self._launchers[format], tiles, packed, _CHAIN_POINTERS)
 
     def stock_products(self, a: Array, bt: Array, format: str, biased: bool, out: Array) -> list[Stock]:
-        kernels = self._cublas.kernels(a, bt, format, biased, out)
+        kernels = cublas.kernels(self._cublas, a, bt, biased, out)
         return [functools.partial(self._stock, kernel) for kernel in kernels]
 
     def fastest_first(self, kernels: Sequence[Stock], *addresses: int) -> Sequence[Stock]:
