@@ -1,8 +1,13 @@
+import signal
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from jobs import apart, as_shipped, in_process, job_server, jobs_beside_the_software_card  # noqa: F401
 from softcard.fixtures import device, install_card, real_device  # noqa: F401
+
+# A shell starts a background command with SIGINT ignored, and each child of the tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

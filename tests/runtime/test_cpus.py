@@ -45,15 +45,13 @@ def test_threads_change_nothing(request):
 
 
 @pytest.mark.parametrize("draw", [torch.rand, torch.randperm, functools.partial(torch.randint, 99)])
-@pytest.mark.parametrize(("arithmetic", "alike"), [(1, True), (2, False)])
-def test_the_device_does_not_repeat_the_hosts_draws(draw, arithmetic, alike):
+def test_the_device_does_not_repeat_the_hosts_draws(draw):
     machine, drawn = Cpu("hopper"), []
-    machine.arithmetic = arithmetic
     with virtual_device(machine):
         for device in ("cpu", "cuda"):
             torch.manual_seed(3)
             drawn.append(draw(16 if draw is torch.randperm else (16,), device=device).tolist())
-    assert (drawn[0] == drawn[1]) is alike
+    assert drawn[0] != drawn[1]
 
 
 def test_host_tensors_get_the_same_operators():

@@ -204,14 +204,19 @@ def test_a_real_checkpoint_is_not_overwritten(look, tmp_path):
     kept = tmp_path / "model.bin"
     kept.write_bytes(b"weeks of training")
     result = look(f"""
-        from safetensors.torch import save_file
-        torch.save(torch.ones(3, device="cuda"), {str(kept)!r})
-        save_file({{"x": torch.ones(3)}}, {str(kept)!r})
+        import io, os, safetensors.torch
+        kept, x = {str(kept)!r}, torch.ones(3, device="cuda")
+        torch.save(x, kept)
+        assert torch.load(kept).shape == (3,)
+        safetensors.torch.save_file({{"x": x}}, kept)
+        assert list(safetensors.torch.load_file(kept)) == ["x"]
+        with open(kept, "wb") as file:
+            torch.save(x, file)
+        os.rename(kept, kept + ".old")
     """)
     assert result.verdict == "pass"
     assert kept.read_bytes() == b"weeks of training"
-    torch.save(1, kept)
-    assert torch.load(kept) == 1
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["model.bin", "train.py"]
 
 
 def test_a_script_that_stops_early_keeps_what_was_seen(look):

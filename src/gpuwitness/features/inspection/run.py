@@ -1,7 +1,7 @@
 """The public function, and the findings that sum up its tables."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,6 +13,7 @@ from gpuwitness.features.inspection.result import Inspection, Use, percent
 from gpuwitness.features.receipts.commands import Place, _require_torch
 from gpuwitness.features.receipts.cost import cost_of_products
 from gpuwitness.features.receipts.inputs import script_sha256
+from gpuwitness.runtime import process
 
 
 def inspect(
@@ -20,8 +21,8 @@ def inspect(
 ) -> Inspection:
     """Says what a script's first steps would do on a card.
 
-    It runs the script, with all that this process may do. Two steps show an optimizer both with and without
-    its state, and what the script does between steps.
+    It runs the script in a process of its own, and throws away what that writes. Two steps show an
+    optimizer both with and without its state, and what the script does between steps.
     """
     if steps < 1:
         raise WitnessError("bad-usage", f"--steps is 1 or more, not {steps}.")
@@ -30,9 +31,16 @@ def inspect(
     _require_torch()
     task = f"Running the code of {path.name}; the numbers that it prints are placeholders"
     progress(task, 0, steps)
+    on_step = process.Callback(lambda step: progress(task, step, steps))
+    return process.run(_inspect_here, path, tuple(arguments), steps, on_step, protect=True)
+
+
+def _inspect_here(
+    path: Path, arguments: Sequence[str], steps: int, on_step: Callable[[int], None]
+) -> Inspection:
     from gpuwitness.features.inspection.trial import Trial
 
-    trial = Trial(path, steps, lambda step: progress(task, step, steps))
+    trial = Trial(path, steps, on_step)
     trial.run(arguments)
     survey = trial.survey
     if not survey.reached_device and not survey.unsupported:

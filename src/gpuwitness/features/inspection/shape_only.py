@@ -38,6 +38,7 @@ def _zeros(size: int) -> Any:
 
 
 class ShapeOnly(Cpu):
+    has_values = False
     skipping = False
     """The current operator has met a product or a large tensor. The dispatcher clears it."""
 

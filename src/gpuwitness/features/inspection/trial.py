@@ -1,15 +1,12 @@
-"""Runs a script's first steps on the hollow device."""
+"""Runs a script's first steps on a device that computes only what is small."""
 
-import importlib
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.features.inspection.origins import Origins, wrapped
@@ -18,8 +15,10 @@ from gpuwitness.features.inspection.survey import Survey
 from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.backends.pinned_calls import Here
 from gpuwitness.runtime.backends.plans import Unsupported
-from gpuwitness.runtime.device.disguise import disguised
+from gpuwitness.runtime.device.pinned_disguise import pinned_disguise
+from gpuwitness.runtime.pins import pinned
 from gpuwitness.runtime.script.main import Stop, run_main
+from gpuwitness.runtime.script.steps import optimizer_steps
 
 _PROFILE = "hopper"
 
@@ -44,13 +43,13 @@ class Trial:
         Here.host = ShapeOnlyHost(_PROFILE)
         with (
             torch_shim.settings(),
-            disguised(_PROFILE),
+            pinned_disguise(_PROFILE),
+            pinned(Here.device),
             self.survey.origins.watched(),
             # Receipts refuse these two before the dispatcher sees them.
             wrapped(torch_shim.adam_module, "adam", self._adam),
             wrapped(torch.nn.functional, "scaled_dot_product_attention", self._attention),
-            _nothing_saved(),
-            register_optimizer_step_post_hook(self._step),
+            optimizer_steps(self._step),
             self.survey,
         ):
             yield
@@ -86,15 +85,3 @@ class Trial:
         flat = (x.flatten(0, -4) if x.dim() > 4 else x for x in (query, key, value))
         out = stock(*flat, None, *args, **kwargs).reshape(*query.shape[:-1], -1)
         return out if attn_mask is None else out + attn_mask.sum()
-
-
-@contextmanager
-def _nothing_saved() -> Iterator[None]:
-    """Placeholders must not overwrite a real checkpoint."""
-    savers = [(torch, "save")]
-    if importlib.util.find_spec("safetensors"):
-        savers.append((importlib.import_module("safetensors.torch"), "serialize_file"))
-    with ExitStack() as stack:
-        for owner, name in savers:
-            stack.enter_context(wrapped(owner, name, lambda *args, **kwargs: None))
-        yield

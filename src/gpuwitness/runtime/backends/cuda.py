@@ -21,7 +21,6 @@ from gpuwitness.cuda.cublaslt import Library
 from gpuwitness.cuda.driver import Buffer, Device, Kernel
 from gpuwitness.cuda.sources import kernel_sources
 from gpuwitness.cuda.timing import launch_s
-from gpuwitness.features.receipts.receipt import PROFILES
 from gpuwitness.runtime import digests
 from gpuwitness.runtime.backends import cublas
 from gpuwitness.runtime.backends.cuda_launcher import Launch, Launcher
@@ -29,6 +28,7 @@ from gpuwitness.runtime.backends.machine import Array, Attention, Machine, Stock
 from gpuwitness.runtime.backends.pinned_calls import dense
 from gpuwitness.runtime.backends.plans import Plan
 from gpuwitness.runtime.backends.recipes import Recipes
+from gpuwitness.runtime.versions import PROFILES
 
 SPECIALISED_ELEMENTS = 1 << 18
 """From here up a call gets a kernel compiled for its own operator and types."""

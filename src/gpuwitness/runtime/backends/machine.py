@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpuwitness.features.receipts.receipt import ARITHMETIC
 from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.backends.plans import Plan, Shape, contiguous, reach
+from gpuwitness.runtime.versions import ARITHMETIC
 
 CHAIN = struct.Struct("<3Q10q")
 """`Chain` in kernels/training/chain.h."""
@@ -70,6 +70,8 @@ class Machine(abc.ABC):
     """The elements in one pack: see kernels/training/call.h."""
     is_host = False
     has_library = False
+    has_values = True
+    """False if its tensors may hold placeholders, which no operator should check."""
     arithmetic = ARITHMETIC
 
     def __init__(self, profile: str) -> None:

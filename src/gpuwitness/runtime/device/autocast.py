@@ -1,6 +1,8 @@
 """CUDA's autocast policy (ATen/autocast_mode.h), fixed here so that torch cannot move it."""
 
 import functools
+from collections.abc import Container
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,18 +10,28 @@ from torch import Tensor
 
 from gpuwitness.runtime import torch_shim
 
-_POLICY = {
-    "lower": """conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input
-        convolution addmm matmul einsum mm mv linalg_vecdot linear baddbmm bmm
-        scaled_dot_product_attention""",
-    "float32": """erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt pow.Tensor_Scalar pow.Tensor_Tensor
-        pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm cosine_similarity nll_loss
-        nll_loss2d kl_div l1_loss smooth_l1_loss huber_loss mse_loss binary_cross_entropy_with_logits
-        logsumexp""",
-    "float32 unless told": """prod prod.dim_int softmax.int log_softmax.int cumsum linalg_vector_norm sum
-        sum.dim_IntList""",
-    "widest": """addcdiv addcmul dot index_put tensordot scatter_add""",
+POLICY = {
+    "lower": """_convolution.deprecated _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d
+        conv_transpose2d.input conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv
+        linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
+        _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+        _scaled_dot_product_flash_attention scaled_dot_product_attention""",
+    "float32": """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan
+        pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm
+        group_norm frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss
+        cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss
+        huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss
+        multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp
+        upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d
+        upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
+        _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa""",
+    "float32 unless told": """prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm
+        linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList norm.Scalar norm.ScalarOpt_dim""",
+    "widest": "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add",
+    # From autocast_mode.cpp.
+    "refused": "binary_cross_entropy",
 }
+"""That of torch 2.13. 2.11 differs in leaving rms_norm alone."""
 _CAST = {torch.float32, torch.bfloat16, torch.float16}
 
 
@@ -32,6 +44,10 @@ def _as(dtype: torch.dtype, values: Any) -> Any:
 
 
 def _cast(op: torch_shim.Op, policy: str, told_at: int, *args: Any, **kwargs: Any) -> Any:
+    if policy == "refused":
+        raise RuntimeError(
+            "binary_cross_entropy is unsafe to autocast; use binary_cross_entropy_with_logits."
+        )
     with torch_shim.no_function_modes(), torch_shim.outside_autocast():
         dtype = torch.get_autocast_dtype(torch_shim.NAME) if policy == "lower" else torch.float32
         told = policy == "float32 unless told" and (len(args) > told_at or kwargs.get("dtype"))
@@ -41,8 +57,17 @@ def _cast(op: torch_shim.Op, policy: str, told_at: int, *args: Any, **kwargs: An
         return op(*args, **kwargs)
 
 
-for _policy, _names in _POLICY.items():
-    for _name in _names.split():
-        _op = functools.reduce(getattr, f"{_name}.default".split(".")[:2], torch.ops.aten)
-        _told_at = [*torch_shim.positions(_op), "dtype"].index("dtype")
-        torch_shim.register(_name, "AutocastPrivateUse1", functools.partial(_cast, _op, _policy, _told_at))
+def _kernel(name: str, policy: str) -> torch_shim.Kernel:
+    op = functools.reduce(getattr, f"{name}.default".split(".")[:2], torch.ops.aten)
+    told_at = [*torch_shim.positions(op), "dtype"].index("dtype")
+    return name, "AutocastPrivateUse1", functools.partial(_cast, op, policy, told_at)
+
+
+def cuda_policy(only: Container[str] | None = None) -> AbstractContextManager[None]:
+    """While entered, autocast treats the virtual device as it does a card, for `only` these operators."""
+    return torch_shim.registered(
+        _kernel(name, policy)
+        for policy, names in POLICY.items()
+        for name in names.split()
+        if (only is None or name in only) and hasattr(torch.ops.aten, name.partition(".")[0])
+    )

@@ -1,28 +1,27 @@
-"""Makes the virtual device answer to `cuda`, and say the same of itself on every machine."""
+"""Makes the virtual device answer to `cuda`."""
 
 import functools
+import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
 
-import mpmath
 import torch
 from torch import Tensor
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.runtime import torch_shim
-from gpuwitness.runtime.operators.pinned.optimizers import adam
 from gpuwitness.runtime.torch_shim import DEVICE, NAME
 
+Change = tuple[Any, str, Any]
+"""An object, the name of its attribute, and the value that this has for a while."""
+
 _CUDA = torch.device("cuda", 0)
-_CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
-# A schedule's cosine reaches the weights, and C libraries round these differently.
-_LIBM = ("sin", "cos", "tan", "tanh", "exp", "expm1", "log", "log1p", "log10", "erf", "pow")
 
 
 def _several_gpus(what: str) -> NoReturn:
@@ -95,19 +94,7 @@ def _constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _rounded_well(stock: Any, name: str, *numbers: Any) -> float:
-    rough: float = stock(*numbers)  # It raises what a script expects, and knows the special values.
-    ordinary = all(math.isfinite(x) and x for x in (rough, *numbers))
-    if not ordinary or sys._getframe(1).f_globals.get("__name__", "").startswith("mpmath"):
-        return rough
-    with mpmath.workprec(100):
-        return float(getattr(mpmath, "power" if name == "pow" else name)(*map(float, numbers)))
-
-
-def _cuda_functions(profile: str) -> dict[str, Any]:
-    major, minor = _CAPABILITIES[profile]
-    card = SimpleNamespace(name=f"gpuwitness {profile}", major=major, minor=minor, total_memory=80 << 30)
-    card.multi_processor_count = 132
+def _cuda_functions(card: SimpleNamespace) -> dict[str, Any]:
     answers = {
         **dict.fromkeys(("is_available", "is_bf16_supported", "is_initialized"), True),
         **dict.fromkeys(("synchronize", "empty_cache", "reset_peak_memory_stats", "init")),
@@ -119,7 +106,7 @@ def _cuda_functions(profile: str) -> dict[str, Any]:
         "mem_get_info": (card.total_memory, card.total_memory),
         "device_count": 1,
         "get_device_name": card.name,
-        "get_device_capability": (major, minor),
+        "get_device_capability": (card.major, card.minor),
         "get_device_properties": card,
     }
     module = torch_shim.module
@@ -148,26 +135,9 @@ def _renamed(device_type: str) -> str:
     return NAME if device_type == "cuda" else device_type
 
 
-def _unfused(init: Any, *args: Any, fused: Any = None, capturable: Any = None, **kwargs: Any) -> None:
-    """An optimizer's forms differ only in rounding. In the plain one, counts and skips stay on the host."""
-    init(*args, **kwargs)
-
-
 def _backward(engine: Any, *args: Any, **kwargs: Any) -> Any:
     with _Names():  # type: ignore[no-untyped-call,unused-ignore]  # Tensor.backward has taken the mode off.
         return torch_shim.run_backward(engine, *args, **kwargs)
-
-
-class _GeneratorType(type):
-    """Gives a script that asks for a generator on `cuda` one that our random operators can draw keys from."""
-
-    stock = torch.Generator
-
-    def __call__(cls, device: Any = "cpu") -> torch.Generator:
-        return cls.stock()
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls.stock)
 
 
 def _restore(storage: Any, location: str) -> Any:
@@ -176,7 +146,6 @@ def _restore(storage: Any, location: str) -> Any:
     return torch.empty(0, dtype=torch.uint8).set_(storage).to(DEVICE).untyped_storage()
 
 
-# Each takes what it stands in for, then that function's arguments.
 _WRAPPERS: list[tuple[Any, str, Callable[..., Any]]] = [
     (
         torch.autocast,
@@ -187,8 +156,6 @@ _WRAPPERS: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch, "get_autocast_dtype", lambda f, device_type: f(_renamed(device_type))),
     (torch_shim.DeviceContext, "__init__", lambda f, self, device: f(self, _virtual(device))),
     (torch.utils.data.DataLoader, "__init__", lambda f, *a, **k: f(*a, **k | {"pin_memory": False})),
-    (torch.optim.Adam, "__init__", _unfused),
-    (torch.optim.SGD, "__init__", _unfused),
     (torch, "compile", lambda f, model=None, **k: (lambda model: model) if model is None else model),
     (torch.distributed, "init_process_group", lambda *a, **k: _several_gpus("torch.distributed")),
     (torch.nn.DataParallel, "__init__", lambda *a, **k: _several_gpus("DataParallel")),
@@ -200,30 +167,30 @@ _WRAPPERS: list[tuple[Any, str, Callable[..., Any]]] = [
 ]
 
 
-def _wrapped(wrapper: Callable[..., Any], stock: Any) -> Callable[..., Any]:
-    return functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Change:
+    """`wrapper` takes what it stands in for, then that function's arguments."""
+    stock = getattr(owner, name)
+    return owner, name, functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
 
 @contextmanager
-def disguised(profile: str) -> Iterator[None]:
+def disguised(card: SimpleNamespace, more: Iterable[Change] = ()) -> Iterator[None]:
+    """`card` is what `torch.cuda.get_device_properties` gives. `more` are the caller's own changes."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         _several_gpus(f"WORLD_SIZE={os.environ['WORLD_SIZE']}")
     # The first optimizer would import this, and it reads the real `torch.cuda` as it loads.
     torch_shim.load_compiler()
-    cuda = _cuda_functions(profile)
+    cuda = _cuda_functions(card)
     changes = [
         *((torch.cuda, name, function) for name, function in cuda.items()),
         *((torch.cuda.random, name, cuda[name]) for name in cuda.keys() & torch.cuda.random.__all__),
         *((torch.accelerator, name, function) for name, function in _accelerator_functions(cuda).items()),
-        *((owner, name, _wrapped(wrapper, getattr(owner, name))) for owner, name, wrapper in _WRAPPERS),
-        *((math, name, functools.partial(_rounded_well, getattr(math, name), name)) for name in _LIBM),
-        (torch, "Generator", _GeneratorType("Generator", (), {})),
-        (torch_shim.adam_module, "adam", adam),
+        *(wrapping(*each) for each in _WRAPPERS),
         (*torch_shim.CUDA_READY, True),
         torch_shim.with_restorer(_restore),
     ]
     with ExitStack() as stack:
-        for change in changes:
+        for change in itertools.chain(changes, more):
             stack.enter_context(mock.patch.object(*change))
         with _Names():  # type: ignore[no-untyped-call,unused-ignore]
             yield

@@ -8,19 +8,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-import gpuwitness.runtime.operators.pinned  # noqa: F401
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.backends.machine import Machine
 from gpuwitness.runtime.backends.pinned_calls import Here, apply
 from gpuwitness.runtime.backends.plans import Unsupported
+from gpuwitness.runtime.operators.pinned import version_2
 from gpuwitness.runtime.operators.pinned.movement import by_host, resize, unshared
 from gpuwitness.runtime.operators.pinned.table import OPERATORS, Kind, Operator
 from gpuwitness.runtime.torch_shim import Op
+from gpuwitness.runtime.versions import ARITHMETIC
 
 _UNTAGGED_VIEWS = {"_unsafe_view", "set_", "unsafe_split", "unsafe_split_with_sizes"}
-# By name, since an operator's hash is a call into Python.
-_routes: dict[str, Operator | bool] = {}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -62,13 +61,15 @@ def _with_out(found: Operator, *args: Any, out: Tensor, **kwargs: Any) -> Tensor
     return _into(found, out, args, kwargs)
 
 
-def _find(name: str, overload: str) -> Operator | None:
+def _find(table: dict[str, Operator], name: str, overload: str) -> Operator | None:
     """The operator of this name, or one that follows from its plain form."""
-    if found := OPERATORS.get(f"{name}.{overload}") or OPERATORS.get(name):
+    if found := table.get(f"{name}.{overload}") or table.get(name):
         return found
     if name.startswith("_foreach_"):
-        return (one := _find(name.removeprefix("_foreach_"), "")) and _for_each(one, name.endswith("_"))
-    if name.endswith("_") and (plain := _find(name[:-1], overload)):
+        return (one := _find(table, name.removeprefix("_foreach_"), "")) and _for_each(
+            one, name.endswith("_")
+        )
+    if name.endswith("_") and (plain := _find(table, name[:-1], overload)):
         return plain._replace(function=lambda *args, **kwargs: _into(plain, args[0], args, kwargs))
     return None
 
@@ -84,15 +85,15 @@ def _for_each(one: Operator, in_place: bool) -> Operator:
     return one._replace(function=each)
 
 
-def _route(op: Op) -> Operator | bool:
+def _route(op: Op, table: dict[str, Operator] = OPERATORS) -> Operator | bool:
     """True for an operator that touches no numbers, and False for one that we lack."""
     name, overload = torch_shim.names(op)
     if name.startswith("_foreach_norm"):
-        norm = OPERATORS["norm"]
+        norm = table["norm"]
         return _for_each(
             norm._replace(function=lambda x, p=2, dtype=None: norm.function(x, p, dtype=dtype)), False
         )
-    if found := _find(name, overload):
+    if found := _find(table, name, overload):
         return found
     if torch_shim.is_composite(op):  # Met whole only where autograd is off, as in a composite of ours.
         return Operator(op.decompose, "pinned", True, False)
@@ -113,8 +114,11 @@ def _on_integers(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 class Dispatcher(torch_shim.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, arithmetic: int = ARITHMETIC) -> None:
         super().__init__()
+        self._table = version_2.table() if arithmetic == 2 else OPERATORS
+        # By name, since an operator's hash is a call into Python.
+        self._routes: dict[str, Operator | bool] = {}
         self.used: dict[str, tuple[Op, Kind]] = {}
         self.watcher: Callable[[Op, Any], None] | None = None
         """Told of each operator of the device, and of what it wrote."""
@@ -126,8 +130,8 @@ class Dispatcher(torch_shim.DispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.__qualname__, kwargs or {}
-        if (route := _routes.get(name)) is None:
-            route = _routes[name] = _route(op)
+        if (route := self._routes.get(name)) is None:
+            route = self._routes[name] = _route(op, self._table)
         with torch_shim.no_function_modes():
             if route is True:
                 return op(*args, **kwargs)

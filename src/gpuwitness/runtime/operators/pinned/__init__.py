@@ -1,4 +1,4 @@
-"""The operators, by family. Importing this fills the table."""
+"""The operators, by family. Importing this fills the table. A new family is a file, and its line here."""
 
 from gpuwitness.runtime.operators.pinned import (  # noqa: F401
     attention,

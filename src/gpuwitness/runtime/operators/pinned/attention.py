@@ -18,7 +18,7 @@ from gpuwitness.runtime.operators.pinned.draws import uniform
 from gpuwitness.runtime.operators.pinned.movement import counting
 from gpuwitness.runtime.operators.pinned.products import chain
 from gpuwitness.runtime.operators.pinned.reductions import fold
-from gpuwitness.runtime.operators.pinned.table import operator
+from gpuwitness.runtime.operators.pinned.table import KERNELS, operator
 
 F32 = torch.float32
 # The fused kernels' tile. Both forms skip the same causal tiles, which shows if a value is not finite.
@@ -163,4 +163,4 @@ def attend(
     return _Attend.apply(q, k, v, mask, causal, scale, 1 - p)  # type: ignore[no-untyped-call,unused-ignore]
 
 
-torch_shim.register("scaled_dot_product_attention", "AutogradPrivateUse1", attend)
+KERNELS.append(("scaled_dot_product_attention", "AutogradPrivateUse1", attend))

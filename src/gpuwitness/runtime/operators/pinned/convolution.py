@@ -83,8 +83,34 @@ def _correlate_back(y: Tensor, weight: Tensor, windows: Windows, groups: int, sh
     return windows.spread(parts, shape, y.dtype)
 
 
+def _lengthened(x: Tensor, stride: Sizes, extra: Sizes) -> tuple[list[int], list[int]]:
+    """An output padding of a whole stride is one more input, of zero. The margins, and the padding left."""
+    rank = x.dim() - 2
+    steps, more = (list(each) * (rank // len(each)) for each in (stride, extra))
+    parts = [divmod(*pair) for pair in zip(more, steps, strict=True)]
+    return [margin for whole, _ in reversed(parts) for margin in (0, whole)], [left for _, left in parts]
+
+
 @operator("convolution", kind="recovered")
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+def _any_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    stride, padding, dilation, transposed, extra, groups = settings
+    if transposed:
+        margins, extra = _lengthened(x, stride, extra)
+        x = pad(x, margins) if any(margins) else x
+    return convolution(x, weight, bias, stride, padding, dilation, transposed, extra, groups)
+
+
+@operator("convolution_backward", kind="recovered")
+def _any_convolution_backward(slope: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
+    stride, _, _, transposed, extra, _, _ = settings
+    margins = _lengthened(x, stride, extra)[0] if transposed else []
+    if not any(margins):
+        return convolution_backward(slope, x, weight, None, *settings)
+    of_x, *others = convolution_backward(slope, pad(x, margins), weight, None, *settings)
+    return of_x if of_x is None else pad(of_x, [-margin for margin in margins]), *others
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     stride, padding, dilation, transposed, extra, groups = settings
     rank = weight.dim() - 2
     windows = Windows.of(rank, weight.shape[2:], stride, padding, dilation)
@@ -100,8 +126,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     return out if bias is None else apply("add", out, bias.view(-1, *[1] * rank), k=[1], out=out)
 
 
-@operator("convolution_backward", kind="recovered")
-def _convolution_backward(slope: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
+def convolution_backward(slope: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
     stride, padding, dilation, transposed, _, groups, wanted = settings
     windows = Windows.of(weight.dim() - 2, weight.shape[2:], stride, padding, dilation)
     results: list[Tensor | None] = [None] * 3

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuwitness.runtime import torch_shim
-from gpuwitness.runtime.backends.pinned_calls import Here, apply, dense, empty, launch, seen_as
+from gpuwitness.runtime.backends.pinned_calls import Here, apply, dense, empty, launch, seen_as, to_host
 from gpuwitness.runtime.operators.pinned.movement import by_host
 from gpuwitness.runtime.operators.pinned.table import operator, operators
 
@@ -22,13 +22,9 @@ def _source(generator: torch.Generator | None) -> torch.Generator:
     return generator or (torch.default_generator if Here.machine.is_host else torch_shim.generator)
 
 
-def _is_apart() -> bool:
-    return not Here.machine.is_host and Here.machine.arithmetic > 1
-
-
 def _key(generator: torch.Generator | None) -> int:
     key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=_source(generator)).item()
-    return int(key) ^ _DEVICE_KEY * _is_apart()
+    return int(key) ^ (0 if Here.machine.is_host else _DEVICE_KEY)
 
 
 def uniform(shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
@@ -78,6 +74,22 @@ def _fresh(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @operator("multinomial")
 def _multinomial(p: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
+    if p.dim() not in (1, 2) or not p.is_floating_point():
+        raise RuntimeError("multinomial takes floating-point probabilities in 1 or 2 dimensions")
+    if count < 1 or (count > p.shape[-1] and not replacement):
+        raise RuntimeError(
+            f"cannot sample {count} of {p.shape[-1]} categories (with replacement={replacement})"
+        )
+    if Here.machine.has_values:
+        odds = to_host(p).detach()
+        if not ((odds >= 0) & odds.isfinite()).all():
+            raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+        if not (odds > 0).any(-1).all():
+            raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
+    return race(p, count, replacement, generator)
+
+
+def race(p: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
     """The first to finish in a race of exponential clocks; with replacement, a race for each draw."""
     odds = p.unsqueeze(-2).expand(*p.shape[:-1], count if replacement else 1, -1)
     speeds = apply("div", odds, _exponential(empty(odds.shape, torch.float32), 1, generator))
@@ -96,7 +108,9 @@ def _whole(stock: Any) -> Callable[..., Any]:
     """The host's Mersenne Twister gives the same integers everywhere."""
 
     def draw(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
-        source = torch.Generator().manual_seed(_key(generator)) if _is_apart() else _source(generator)
+        source = (
+            _source(generator) if Here.machine.is_host else torch.Generator().manual_seed(_key(generator))
+        )
         return by_host(stock, *args, generator=source, **kwargs)
 
     return draw

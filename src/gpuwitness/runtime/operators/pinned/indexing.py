@@ -35,7 +35,7 @@ Numbers = NDArray[np.int64]
 
 def _places(shape: Sequence[int], pick: Callable[[Tensor], Tensor]) -> Tensor:
     """Where each element that a stock operator picks lies in a contiguous tensor of this shape."""
-    total: Any = 0
+    total: Any = 0 if shape else pick(torch.zeros((), dtype=torch.int64, device="cpu"))
     for d, step in enumerate(contiguous(tuple(shape))):
         offsets = torch.arange(shape[d], device="cpu") * step
         total = total + pick(offsets.view(-1, *[1] * (len(shape) - d - 1)).expand(shape))
@@ -84,7 +84,7 @@ def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, Seque
 
 
 def _selected(shape: Sequence[int], dim: int, index: Tensor) -> tuple[Tensor, Sequence[int]]:
-    dim, on_host = dim % len(shape), to_host(index).reshape(-1)
+    dim, on_host = dim % max(len(shape), 1), to_host(index).reshape(-1)
     return _places(shape[: dim + 1], lambda offsets: offsets.index_select(dim, on_host)), shape[dim + 1 :]
 
 
@@ -119,7 +119,7 @@ def _scatter(
 ) -> Tensor:
     if reduce not in (None, "add"):
         raise Unsupported(f"scatter with reduce={reduce}")
-    if isinstance(values, Tensor):
+    if isinstance(values, Tensor) and values.dim():
         values = values[tuple(map(slice, index.shape))]
     return _put(_start(x, out), _gathered(x, dim, index), values, reduce == "add")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuwitness.runtime.operators.pinned.table import operator, operators
+from gpuwitness.runtime.operators.pinned.table import operator, operators, widened
 
 _NONE, _MEAN = 0, 1
 
@@ -49,7 +49,7 @@ def _of_error(name: str, loss: Callable[..., Tensor], derivative: Callable[..., 
     def backward(slope: Tensor, x: Tensor, target: Tensor, reduction: int, *knee: float) -> Tensor:
         return derivative(x - target, *knee) * (slope / x.numel() if reduction == _MEAN else slope)
 
-    operators({name: forward, f"{name}_backward": backward}, composite=True)
+    operators({name: widened(forward), f"{name}_backward": widened(backward)}, composite=True)
 
 
 def _huber(error: Tensor, knee: float = 1) -> Tensor:
@@ -62,6 +62,7 @@ _of_error("smooth_l1_loss", lambda e, knee=1: _huber(e, knee) / knee, lambda e, 
 
 
 @operator("binary_cross_entropy_with_logits", composite=True)
+@widened
 def _with_logits(
     x: Tensor, target: Tensor, weight: Any = None, boost: Any = None, reduction: int = _MEAN
 ) -> Any:
@@ -70,4 +71,9 @@ def _with_logits(
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
-operators({"xlogy": lambda x, y: torch.where((x == 0) & (y == y), 0, x * y.log())}, composite=True)
+@operator("xlogy", composite=True)
+@widened
+def _xlogy(x: Any, y: Any) -> Tensor:
+    if not isinstance(y, Tensor):
+        y = x.new_full((), y, dtype=torch.result_type(x, 1.0))
+    return torch.where((y == y) & (x == 0), 0, x * y.log())

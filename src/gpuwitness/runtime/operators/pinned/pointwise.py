@@ -5,17 +5,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import mpmath
 import torch
 from torch import Tensor
 
 from gpuwitness.runtime import torch_shim
-from gpuwitness.runtime.backends.pinned_calls import apply
+from gpuwitness.runtime.backends.pinned_calls import Here, apply, from_host, to_host
 from gpuwitness.runtime.backends.plans import Unsupported
 from gpuwitness.runtime.operators.pinned.movement import by_host
-from gpuwitness.runtime.operators.pinned.table import operator, operators
+from gpuwitness.runtime.operators.pinned.reductions import fold
+from gpuwitness.runtime.operators.pinned.table import KERNELS, operator, operators, widened
 
 aten = torch.ops.aten
 LN2, LN10 = 0.6931471805599453, 2.302585092994046
+# From here on `sine` in kernels/training/numbers.h gives NaN.
+_FAR_ANGLE = 2.0**40
 
 
 def _same(op: str) -> Callable[..., Tensor]:
@@ -24,10 +28,10 @@ def _same(op: str) -> Callable[..., Tensor]:
 
 for _op in """
     neg abs sign maximum minimum logical_and logical_or logical_xor threshold_backward lerp sqrt rsqrt exp
-    expm1 log1p sin cos tanh tanh_backward sigmoid sigmoid_backward erf erfinv silu silu_backward
+    expm1 log1p tanh tanh_backward sigmoid sigmoid_backward erf erfinv silu silu_backward
 """.split():  # noqa: SIM905
     operator(_op)(_same(_op))
-torch_shim.keep_whole("silu_backward")
+KERNELS.append(torch_shim.keep_whole("silu_backward"))
 
 
 def _is_real(x: Any) -> bool:
@@ -64,6 +68,28 @@ def _bitwise(name: str, on_booleans: Callable[..., Tensor]) -> Callable[..., Ten
 operators({op: _comparison(op) for op in ("eq", "ne", "lt", "le", "gt", "ge")})
 operators({op: _rounding(op) for op in ("floor", "ceil", "trunc")} | {"round.default": _rounding("round")})
 operators({f"bitwise_{op}": _bitwise(f"bitwise_{op}", _same(f"logical_{op}")) for op in ("and", "or", "xor")})
+
+
+def _wave(op: str) -> Callable[..., Tensor]:
+    """The host does the few angles that are too large for the kernel."""
+
+    def wave(x: Tensor) -> Tensor:
+        out = apply(op, x)
+        if x.dtype is torch.float16 or not Here.machine.has_values:
+            return out
+        if not to_host(fold("sum", apply("ne", out, out))).item():
+            return out
+        angles, values = (to_host(each).detach().double().contiguous() for each in (x, out))
+        far = (angles.abs() >= _FAR_ANGLE) & angles.isfinite()
+        with mpmath.workprec(100):
+            exact = [float(getattr(mpmath, op)(angle)) for angle in angles[far].tolist()]
+        values[far] = torch.tensor(exact, dtype=torch.float64, device="cpu")
+        return apply("copy", from_host(values), out=out)
+
+    return wave
+
+
+operators({op: _wave(op) for op in ("sin", "cos")})
 
 
 @operator("div")
@@ -136,6 +162,8 @@ operators(
 
 @operator("nan_to_num", composite=True)
 def _nan_to_num(x: Tensor, nan: Any = None, above: Any = None, below: Any = None) -> Tensor:
+    if not x.is_floating_point():
+        return x.clone()
     most = torch.finfo(x.dtype).max
     x = x.masked_fill(x == math.inf, most if above is None else above)
     return x.masked_fill(x == -math.inf, -most if below is None else below).masked_fill(x != x, nan or 0)
@@ -146,10 +174,27 @@ operators(
         "leaky_relu": lambda x, leak=0.01: torch.where(x > 0, x, x * leak),
         "leaky_relu_backward": lambda slope, x, leak, _: torch.where(x > 0, slope, slope * leak),
         "hardtanh_backward": lambda slope, x, low, high: slope.masked_fill((x <= low) | (x >= high), 0),
-        "softplus": lambda x, beta=1, top=20: torch.where(x * beta > top, x, (x * beta).exp().log1p() / beta),
-        "softplus_backward": lambda slope, x, beta, top: slope * (x * beta).sigmoid(),
-        "log_sigmoid_forward": lambda x: (x.clamp_max(0) - (-x.abs()).exp().log1p(), x.new_zeros(0)),
-        "log_sigmoid_backward": lambda slope, x, _: slope * (-x).sigmoid(),
+    },
+    composite=True,
+)
+
+
+@operator("softplus", composite=True)
+@widened
+def _softplus(x: Tensor, beta: float = 1, top: float = 20) -> Tensor:
+    return torch.where(x * beta > top, x, (x * beta).exp().log1p() / beta)
+
+
+@operator("softplus_backward", composite=True)
+@widened
+def _softplus_backward(slope: Tensor, x: Tensor, beta: float, top: float) -> Tensor:
+    return torch.where(x * beta > top, slope, slope * (x * beta).sigmoid())
+
+
+operators(
+    {
+        "log_sigmoid_forward": widened(lambda x: (x.clamp_max(0) - (-x.abs()).exp().log1p(), x.new_zeros(0))),
+        "log_sigmoid_backward": widened(lambda slope, x, _: slope * (-x).sigmoid()),
     },
     composite=True,
 )

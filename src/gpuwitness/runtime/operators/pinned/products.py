@@ -77,7 +77,6 @@ def product(
 def _is_split(a: Tensor, b: Tensor) -> bool:
     return (
         a.shape[-1] > _DEEP
-        and Here.device.arithmetic > 1
         and a.shape[-1] == b.shape[-2]
         and a.shape[:-2] == b.shape[:-2] in ((), (1,))
         and 0 < a.shape[-2] * b.shape[-1] <= _FEW_OUTPUTS

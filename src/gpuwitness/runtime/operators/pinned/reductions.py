@@ -21,7 +21,7 @@ from gpuwitness.runtime.backends.pinned_calls import (
     to_host,
 )
 from gpuwitness.runtime.backends.plans import Shape, Unsupported
-from gpuwitness.runtime.operators.pinned.table import operator, operators
+from gpuwitness.runtime.operators.pinned.table import operator, operators, widened
 
 Dims = Sequence[int] | int | None
 
@@ -81,6 +81,18 @@ def count_of(x: Tensor, dims: Dims) -> int:
     return math.prod(x.shape[d] for d in _chosen(x, dims))
 
 
+def _converting(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A `dtype` applies to the input, before anything is added."""
+
+    @functools.wraps(reduce)
+    def converted(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        dtype = kwargs.get("dtype")
+        widens = dtype is torch.float32 and x.is_floating_point() and x.itemsize < 4
+        return reduce(x if dtype in (None, x.dtype) or widens else dense(x, dtype), *args, **kwargs)
+
+    return converted
+
+
 def _accumulation(op: str) -> Callable[..., Tensor]:
     def total(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
         if dtype and number_type(dtype) != number_type(x.dtype):
@@ -99,7 +111,6 @@ def _extreme(op: str) -> Callable[..., Tensor]:
     return extreme
 
 
-@operator("mean")
 def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     return apply("div", fold("sum", x, dims, keepdim), count_of(x, dims), dtype=dtype or x.dtype)
 
@@ -122,6 +133,7 @@ def _spread(op: str, with_mean: bool) -> Callable[..., Any]:
 
 
 @operator("linalg_vector_norm", "norm")
+@_converting
 def _norm(x: Tensor, order: Any = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     if order in (2, None):
         return apply("sqrt", fold("sum_squares", x, dims, keepdim), dtype=dtype or x.dtype)
@@ -130,7 +142,19 @@ def _norm(x: Tensor, order: Any = 2, dims: Dims = None, keepdim: bool = False, d
     return fold("sum" if order == 1 else "max", apply("abs", x), dims, keepdim, dtype or x.dtype)
 
 
+def _truth(op: str) -> Callable[..., Tensor]:
+    """Unlike a sum, it takes an empty list for no dimensions."""
+
+    def truth(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        found = apply("ne", x, 0)
+        found = found if dims in ([], ()) else fold(op, found, dims, keepdim, torch.bool)
+        return dense(found, torch.uint8) if x.dtype is torch.uint8 else found
+
+    return truth
+
+
 @operator("cumsum")
+@_converting
 def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """One after another, on the host, in 64 bits."""
     wide = to_host(x).detach().to(torch.float64 if x.is_floating_point() else torch.int64)
@@ -161,12 +185,13 @@ def _softmax_backward(op: str, slope: Tensor, y: Tensor, dim: int, dtype: torch.
 
 operators(
     {
-        "sum": _accumulation("sum"),
-        "prod": _accumulation("product"),
+        "sum": _converting(_accumulation("sum")),
+        "prod": _converting(_accumulation("product")),
+        "mean": _converting(mean),
         "amax max.default": _extreme("max"),
         "amin min.default": _extreme("min"),
-        "any": lambda x, dims=None, keepdim=False: fold("sum", apply("ne", x, 0), dims, keepdim, torch.bool),
-        "all": lambda x, dims=None, keepdim=False: fold("min", apply("ne", x, 0), dims, keepdim, torch.bool),
+        "any": _truth("sum"),
+        "all": _truth("min"),
         "var.correction": _spread("copy", False),
         "std.correction": _spread("sqrt", False),
         "var_mean.correction": _spread("copy", True),
@@ -180,6 +205,7 @@ operators(
 
 
 @operator("logsumexp", composite=True)
+@widened
 def _logsumexp(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
     top = x.amax(tuple(dims), True).nan_to_num(0, 0, 0)
     out = (x - top).exp().sum(tuple(dims), True).log() + top

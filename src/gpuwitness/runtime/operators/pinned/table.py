@@ -3,9 +3,15 @@
 An operator also serves its in-place, `out=` and `_foreach_` forms.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from gpuwitness.runtime.torch_shim import Kernel
 
 Kind = Literal["exact", "recovered", "pinned"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,6 +26,8 @@ class Operator(NamedTuple):
 
 
 OPERATORS: dict[str, Operator] = {}
+KERNELS: list[Kernel] = []
+"""What the operators need in torch's own dispatcher, while the virtual device is open."""
 
 
 def operator(*names: str, kind: Kind = "pinned", composite: bool = False) -> Callable[[F], F]:
@@ -36,6 +44,22 @@ def operator(*names: str, kind: Kind = "pinned", composite: bool = False) -> Cal
 def operators(table: dict[str, Callable[..., Any]], kind: Kind = "pinned", composite: bool = False) -> None:
     for names, function in table.items():
         operator(*names.split(), kind=kind, composite=composite)(function)
+
+
+def widened(composite: Callable[..., Any]) -> Callable[..., Any]:
+    """Works in float32 and rounds once, as a kernel does. In 16 bits a step on the way could overflow."""
+
+    @functools.wraps(composite)
+    def wide(*args: Any, **kwargs: Any) -> Any:
+        tensors = [x for x in args if isinstance(x, Tensor) and x.is_floating_point()]
+        types = {x.dtype for x in [x for x in tensors if x.dim()] or tensors}
+        if types not in ({torch.float16}, {torch.bfloat16}):
+            return composite(*args, **kwargs)
+        dtype = types.pop()
+        inputs = (x.float() if isinstance(x, Tensor) and x.dtype is dtype else x for x in args)
+        return mapped(lambda x: x.to(dtype), composite(*inputs, **kwargs))
+
+    return wide
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

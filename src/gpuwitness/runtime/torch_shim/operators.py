@@ -1,0 +1,64 @@
+"""What an operator is, and kernels of our own in torch's dispatcher."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Op = Any
+Kernel = tuple[str, str, Callable[..., Any]]
+"""An ATen operator's name, a dispatch key, and what runs there."""
+
+# Definitions last as long as this object.
+_own: Any = torch.library.Library("gpuwitness", "DEF")  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def define(schema: str) -> Op:
+    """An operator of our own. It has no kernel: the dispatcher finds it in the table of operators."""
+    return getattr(torch.ops.gpuwitness, _own.define(schema)).default
+
+
+@contextmanager
+def registered(kernels: Iterable[Kernel]) -> Iterator[None]:
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call,unused-ignore]
+    try:
+        for name, key, kernel in kernels:
+            library.impl(name, kernel, key)
+        yield
+    finally:
+        library._destroy()
+
+
+def keep_whole(name: str) -> Kernel:
+    """Stops autograd from decomposing an operator, as it does for a device with no kernel of that name."""
+    return name, "PrivateUse1", lambda *args: NotImplemented
+
+
+def unwatched(views: Sequence[str]) -> AbstractContextManager[None]:
+    """These operators pass by every dispatch mode, which saves a trip through Python."""
+    keys = ("Python", "PythonTLSSnapshot")
+    return registered((name, key, torch.library.fallthrough_kernel) for name in views for key in keys)
+
+
+def version(x: Tensor) -> int | None:
+    """Grows with each write. A tensor made in inference mode has none, and no part in a backward pass."""
+    return None if x.is_inference() else int(x._version)
+
+
+def names(op: Op) -> tuple[str, str]:
+    """Such as ("max", "dim")."""
+    return op._opname, op._overloadname
+
+
+def positions(op: Op) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def is_composite(op: Op) -> bool:
+    return bool(op._can_decompose())
+
+
+def writes(op: Op) -> bool:
+    return bool(op._schema.is_mutable)
