@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Container
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from gpuwitness.runtime import torch_shim
 
-POLICY = {
+_POLICY = {
     "lower": """_convolution.deprecated _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d
         conv_transpose2d.input conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv
         linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
@@ -31,8 +31,22 @@ POLICY = {
     # From autocast_mode.cpp.
     "refused": "binary_cross_entropy",
 }
-"""That of torch 2.13. 2.11 differs in leaving rms_norm alone."""
+_SINCE = {"rms_norm": (2, 12)}
 _CAST = {torch.float32, torch.bfloat16, torch.float16}
+
+
+def policies(version: tuple[int, int] = (2, 13)) -> dict[str, str]:
+    """Each operator's policy in this version of torch."""
+    every = {name: policy for policy, names in _POLICY.items() for name in names.split()}
+    return {
+        name: policy
+        for name, policy in every.items()
+        if version >= _SINCE.get(name, version) and hasattr(torch.ops.aten, name.partition(".")[0])
+    }
+
+
+def refuse() -> NoReturn:
+    raise RuntimeError("binary_cross_entropy is unsafe to autocast; use binary_cross_entropy_with_logits.")
 
 
 def _eligible(x: Any) -> bool:
@@ -45,9 +59,7 @@ def _as(dtype: torch.dtype, values: Any) -> Any:
 
 def _cast(op: torch_shim.Op, policy: str, told_at: int, *args: Any, **kwargs: Any) -> Any:
     if policy == "refused":
-        raise RuntimeError(
-            "binary_cross_entropy is unsafe to autocast; use binary_cross_entropy_with_logits."
-        )
+        refuse()
     with torch_shim.no_function_modes(), torch_shim.outside_autocast():
         dtype = torch.get_autocast_dtype(torch_shim.NAME) if policy == "lower" else torch.float32
         told = policy == "float32 unless told" and (len(args) > told_at or kwargs.get("dtype"))
@@ -66,8 +78,5 @@ def _kernel(name: str, policy: str) -> torch_shim.Kernel:
 def cuda_policy(only: Container[str] | None = None) -> AbstractContextManager[None]:
     """While entered, autocast treats the virtual device as it does a card, for `only` these operators."""
     return torch_shim.registered(
-        _kernel(name, policy)
-        for policy, names in POLICY.items()
-        for name in names.split()
-        if (only is None or name in only) and hasattr(torch.ops.aten, name.partition(".")[0])
+        _kernel(name, policy) for name, policy in policies().items() if only is None or name in only
     )

@@ -22,6 +22,7 @@ Change = tuple[Any, str, Any]
 """An object, the name of its attribute, and the value that this has for a while."""
 
 _CUDA = torch.device("cuda", 0)
+_CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
 
 
 def _several_gpus(what: str) -> NoReturn:
@@ -92,6 +93,14 @@ class _Inert:
 
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
+
+
+def properties(profile: str, sms: int = 132) -> SimpleNamespace:
+    """What `torch.cuda.get_device_properties` gives."""
+    major, minor = _CAPABILITIES[profile]
+    card = SimpleNamespace(name=f"gpuwitness {profile}", major=major, minor=minor, total_memory=80 << 30)
+    card.multi_processor_count = sms
+    return card
 
 
 def _cuda_functions(card: SimpleNamespace) -> dict[str, Any]:
@@ -175,7 +184,7 @@ def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Change:
 
 @contextmanager
 def disguised(card: SimpleNamespace, more: Iterable[Change] = ()) -> Iterator[None]:
-    """`card` is what `torch.cuda.get_device_properties` gives. `more` are the caller's own changes."""
+    """`card` comes from `properties`. `more` are the caller's own changes."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         _several_gpus(f"WORLD_SIZE={os.environ['WORLD_SIZE']}")
     # The first optimizer would import this, and it reads the real `torch.cuda` as it loads.

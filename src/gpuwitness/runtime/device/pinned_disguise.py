@@ -5,7 +5,6 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import mpmath
@@ -13,13 +12,12 @@ import torch
 
 from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.device import autocast
-from gpuwitness.runtime.device.disguise import disguised, wrapping
+from gpuwitness.runtime.device.disguise import disguised, properties, wrapping
 from gpuwitness.runtime.operators.pinned import version_2
 from gpuwitness.runtime.operators.pinned.optimizers import adam
 from gpuwitness.runtime.operators.pinned.table import KERNELS
 from gpuwitness.runtime.versions import ARITHMETIC
 
-_CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
 # A schedule's cosine reaches the weights, and C libraries round these differently.
 _LIBM = ("sin", "cos", "tan", "tanh", "exp", "expm1", "log", "log1p", "log10", "erf", "pow")
 
@@ -52,9 +50,6 @@ class _GeneratorType(type):
 
 @contextmanager
 def pinned_disguise(profile: str, arithmetic: int = ARITHMETIC) -> Iterator[None]:
-    major, minor = _CAPABILITIES[profile]
-    card = SimpleNamespace(name=f"gpuwitness {profile}", major=major, minor=minor, total_memory=80 << 30)
-    card.multi_processor_count = 132
     changes = [
         *(wrapping(optimizer, "__init__", _unfused) for optimizer in (torch.optim.Adam, torch.optim.SGD)),
         *((math, name, functools.partial(_rounded_well, getattr(math, name), name)) for name in _LIBM),
@@ -64,6 +59,6 @@ def pinned_disguise(profile: str, arithmetic: int = ARITHMETIC) -> Iterator[None
     with (
         torch_shim.registered(KERNELS),
         autocast.cuda_policy(version_2.AUTOCAST if arithmetic == 2 else None),
-        disguised(card, changes),
+        disguised(properties(profile), changes),
     ):
         yield

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from gpuwitness.runtime import torch_shim
-from gpuwitness.runtime.device.autocast import _POLICY as POLICY
+from gpuwitness.runtime.device.autocast import policies, refuse
 from gpuwitness.runtime.stock.interception import Op, mapped, named, parameters, tensors_in
 
+_norm = torch.ops.aten.norm
+_WITH_DTYPE = {_norm.Scalar: _norm.ScalarOpt_dtype, _norm.ScalarOpt_dim: _norm.ScalarOpt_dim_dtype}
 _cache: dict[int, tuple[Tensor, Tensor]] = {}
 
 
@@ -32,9 +34,15 @@ def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
 
 
 def _cast(op: Op, policy: str, /, *args: Any, **kwargs: Any) -> Any:
+    if policy == "refused":
+        refuse()
     with torch_shim.no_function_modes(), torch_shim.outside_autocast():
         if policy == "float32 unless told":
             given = dict(zip((each.name for each in parameters(op)), args, strict=False)) | kwargs
+            if op in _WITH_DTYPE:
+                defaults = {each.name: each.default_value for each in parameters(op)}
+                dtype = torch.float32 if _eligible(args[0]) else args[0].dtype
+                return _WITH_DTYPE[op](*(defaults | given).values(), dtype=dtype)
             if _eligible(args[0]) and given.get("dtype") is None:
                 given["dtype"] = torch.float32
             return op(given.pop("self"), **given)
@@ -48,15 +56,13 @@ def _cast(op: Op, policy: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def casting() -> Iterator[None]:
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call,unused-ignore]
+def casting(version: tuple[int, int]) -> Iterator[None]:
+    kernels = (
+        (name, "AutocastPrivateUse1", functools.partial(_cast, named(name), policy))
+        for name, policy in policies(version).items()
+    )
     try:
-        for policy, names in POLICY.items():
-            for name in names.split():
-                kernel = functools.partial(_cast, named(name), policy)
-                library.impl(name, kernel, "AutocastPrivateUse1", allow_override=True)
-        with mock.patch.object(torch, "clear_autocast_cache", _cache.clear):
+        with torch_shim.registered(kernels), mock.patch.object(torch, "clear_autocast_cache", _cache.clear):
             yield
     finally:
-        library._destroy()
         _cache.clear()

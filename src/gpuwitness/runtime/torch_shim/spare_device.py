@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
-from gpuwitness.runtime import _steps
+from gpuwitness.runtime import _steps, torch_shim
 from gpuwitness.runtime.torch_shim import NAME
 from gpuwitness.runtime.torch_shim.operators import Op
 
@@ -40,7 +40,7 @@ _libraries: Any = [torch.library.Library(namespace, "IMPL") for namespace in ("a
 
 
 generator = torch.Generator()
-"""The virtual device's generator. Each random operator takes one Philox key from it."""
+"""The virtual device's generator. Read it as `torch_shim.generator`, where a run may put another."""
 
 
 class _Module(backend_registration._DummyBackendModule):
@@ -51,15 +51,15 @@ class _Module(backend_registration._DummyBackendModule):
 
     @staticmethod
     def manual_seed_all(seed: int) -> None:
-        generator.manual_seed(int(seed))
+        torch_shim.generator.manual_seed(int(seed))
 
     @staticmethod
     def get_rng_state(device: object = None) -> Tensor:
-        return generator.get_state()
+        return torch_shim.generator.get_state()
 
     @staticmethod
     def set_rng_state(new_state: Tensor, device: object = None) -> None:
-        generator.set_state(new_state)
+        torch_shim.generator.set_state(new_state)
 
     @staticmethod
     def get_amp_supported_dtype() -> list[torch.dtype]:
