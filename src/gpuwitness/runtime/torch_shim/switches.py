@@ -77,5 +77,5 @@ def settings() -> Iterator[None]:
 
 def _put_back(owner: object, name: str, value: object) -> None:
     """A script may have frozen the switches, as importing torch's own test helpers does."""
-    with vars(torch.backends)["__allow_nonbracketed_mutation"]():
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
         setattr(owner, name, value)
