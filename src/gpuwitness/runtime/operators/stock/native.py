@@ -48,6 +48,10 @@ def call(kernel: str, *arguments: Argument) -> None:
         getattr(library, kernel)(*map(_passed, arguments))
 
 
+def is_idle() -> bool:
+    return _idle
+
+
 @contextmanager
 def idle() -> Iterator[None]:
     """Kernels do nothing, as in the steps that an audit skips. Shapes and generators come out the same."""
