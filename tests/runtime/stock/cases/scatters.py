@@ -100,7 +100,9 @@ for name, dtype in TYPES.items():
         for kind, case in scatters(lambda i, *shape, dtype=dtype: i(*shape, dtype=dtype), *shape).items():
             CASES[f"{kind}/{name}/{shape}"] = case
     for shape in [(6, 9, 1), (6, 9, 4), (6, 9, 40)][: 1 if name == "fp16" else 3]:
-        for kind, case in scatters(lambda i, *shape, dtype=dtype: odd(i, *shape, dtype=dtype), *shape).items():
+        for kind, case in scatters(
+            lambda i, *shape, dtype=dtype: odd(i, *shape, dtype=dtype), *shape
+        ).items():
             CASES[f"{kind}-odd/{name}/{shape}"] = case
 for kind, case in scatters(lambda i, *shape: i.integers(-99, 2**40, *shape), 20, 4, 3).items():
     if "gradient" not in kind and "alpha" not in kind:

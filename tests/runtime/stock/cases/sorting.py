@@ -37,7 +37,15 @@ for name, dtype in {"float32": torch.float32, "bf16": torch.bfloat16, "int64": t
     for size in (1, 5, 17, 32, 33, 128, 129, 1025, 4096, 4097):
         for stable in (False, True):
             CASES[f"sort/{name}/{size}/{'stable' if stable else 'any'}"] = sorts(size, dtype, stable)
-    for shape in [(9, 8, 1), (9, 8, 2), (4, 64, 8), (3, 300, 32), (3, 300, 50), (2, 5000, 200), (1, 50257, 50)]:
+    for shape in [
+        (9, 8, 1),
+        (9, 8, 2),
+        (4, 64, 8),
+        (3, 300, 32),
+        (3, 300, 50),
+        (2, 5000, 200),
+        (1, 50257, 50),
+    ]:
         for ordered in (False, True):
             CASES[f"topk/{name}/{shape}/{'sorted' if ordered else 'any'}"] = greatest(*shape, dtype, ordered)
     CASES[f"topk/{name}/many"] = greatest(900, 900, 5, dtype, True)
