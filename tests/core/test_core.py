@@ -123,3 +123,11 @@ def test_any_file_gives_a_sound_policy_or_a_message(policy_from, data):
     except WitnessError:
         return
     assert 0 <= policy.capacity <= 1
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", 'a = {{b = """\n#""", {} = 1}}'])
+def test_a_long_dotted_key_is_refused_before_it_is_parsed(form, tmp_path, monkeypatch):
+    monkeypatch.delattr("tomllib.loads")
+    (tmp_path / "policy.toml").write_text(form.format("a." * 32_000 + "a"))
+    with pytest.raises(WitnessError, match="over 64 dots"):
+        load_policy(tmp_path / "policy.toml")

@@ -32,3 +32,10 @@ def test_a_link_and_a_pipe_are_written_through(tmp_path):
     with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         write_whole(tmp_path / "pipe", [b"piped"])
         assert pipe.read() == b"piped"
+
+
+def test_a_new_file_takes_the_place_of_none(tmp_path):
+    (tmp_path / "page").write_bytes(b"old")
+    with pytest.raises(WitnessError, match="exists already"):
+        write_whole(tmp_path / "page", [b"new"], replace=False)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

@@ -5,6 +5,7 @@ import pytest
 
 import gpuwitness
 from gpuwitness.core.policy import Policy
+from gpuwitness.features.bench import plausible
 from gpuwitness.features.bench.run import run_bench
 from gpuwitness.hosts.link import ThreadLink
 from gpuwitness.hosts.session import Session
@@ -19,7 +20,13 @@ def honest(tmp_path_factory):
 
 
 @pytest.fixture
-def run(tmp_path):
+def any_workload(monkeypatch):
+    """For tests of the witnesses, which need only one small output and not the whole plan."""
+    monkeypatch.setattr(plausible, "unplanned", lambda *_: ())
+
+
+@pytest.fixture
+def run(tmp_path, any_workload):
     """Benchmarks a host by name, or one of these cards. A fault stands for an H100 that has it."""
     numbers = itertools.count()
 

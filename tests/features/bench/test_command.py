@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from command import gpuwitness as command
+from stored import verify_stored
 
 import gpuwitness
 from gpuwitness.core import limits
@@ -160,7 +161,8 @@ def test_a_signer_cannot_leave_out_a_rebuild_that_differs(run, name):
     ("name", "verdict"),
     [("bench-1", "pass"), ("bench-2", "pass"), ("soak-1", "fail"), ("products-1", "pass")],
 )
+@pytest.mark.usefixtures("any_workload")
 def test_stored_records_still_verify(name, verdict):
-    result = gpuwitness.verify(SAMPLES / f"{name}.gwr", allow_simulated=True)
+    result = verify_stored(SAMPLES / f"{name}.gwr")
     assert result.verdict == verdict
     assert "intact" in {finding.code for finding in result.findings}

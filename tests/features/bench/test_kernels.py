@@ -15,6 +15,7 @@ from gpuwitness.workloads.bench import spec as bench
 from gpuwitness.workloads.bench.card import CudaMachine
 from gpuwitness.workloads.bench.machine import Matrix
 
+pytestmark = pytest.mark.usefixtures("any_workload")
 QUICK = msgspec.structs.replace(plan.SMALL, products=((32, 256), (64, 64)), batches=1)
 
 

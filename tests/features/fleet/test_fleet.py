@@ -207,6 +207,8 @@ def test_one_die_behind_two_listings_is_found_and_settled(fleet, tmp_path):
     assert 0.8 < joint["cards_proven"] <= 1
     verified = gpuwitness.verify(tmp_path / "run" / joint["record"], allow_simulated=True)
     assert verified.verdict == "degraded"
+    assert [line["record"] for line in lines(tmp_path)[3:]] == [joint["record"]] * 2
+    assert {line["record_alone"] for line in lines(tmp_path)[3:]} < {e["record"] for e in lines(tmp_path)[:3]}
     assert any("about one card's worth" in finding.message for finding in verified.findings)
     assert fleet(*rows).json["hosts"] == ran.json["hosts"]
     assert len(lines(tmp_path)) == 5
@@ -241,6 +243,7 @@ def test_a_listing_that_shows_other_cards_for_the_joint_check_does_not_pass(flee
     fleet("a,sim:honest", "b,sim:honest")
     assert verdicts(tmp_path) == {"a": "pass", "b": "error"}
     assert "changed-cards" in codes(lines(tmp_path)[-1])
+    assert lines(tmp_path)[-1]["record"] is None
 
 
 def test_listings_that_all_refuse_their_joint_check_do_not_end_the_run(fleet, tmp_path, monkeypatch):
@@ -333,6 +336,8 @@ def test_bad_arguments_are_refused_before_anything_is_written(fleet, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/index.html").write_text("mine")
     assert codes(fleet("a,sim:honest").json) == ["bad-folder"]
+    (tmp_path / "run/results.jsonl").touch()
+    assert codes(fleet("a,sim:honest").json) == ["bad-folder"]
     assert (tmp_path / "run/index.html").read_text() == "mine"
 
 
@@ -381,6 +386,6 @@ def test_twenty_workers_behind_sshd_killed_halfway(fleet, tmp_path, sshd, monkey
 
 
 def test_a_secret_in_a_target_reaches_no_file(fleet, tmp_path):
-    assert fleet(",exec:env TOKEN=hunter2 false").json["hosts"]["error"] == 1
+    assert fleet(",exec:env TOKEN=hunter2 false", ",exec:env hunter2").json["hosts"]["error"] == 2
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert not any("hunter2" in path.name or b"hunter2" in path.read_bytes() for path in files)

@@ -93,6 +93,10 @@ def test_a_target_keeps_its_own_spaces_and_commas(read, line, target, expect):
         ("name,target\na,#N/A\n,#N/A\n", "line 2: The target is in no known form"),
         ("target,gpu,count\nexec:env,H100,n/a\n", "write a whole number"),
         ("target,count\nexec:env,8\n", "no model"),
+        ("target,gpu,count\nexec:env,H100,8\nlocal,H100,\n", "line 3: its count is empty"),
+        ("target,model,GPUs\nlocal,H100\n", "line 2: its count is empty"),
+        pytest.param("local" + " " * 1_600_000 + "H100", "line 1: it is too long", id="a long gap"),
+        pytest.param("a " * 4000, "line 1: no target stands", id="many words"),
         ("target,expect,count\nexec:env,8xH100,4\n", "expects 8 cards, but its count is 4"),
         ("target,GPU sold\nexec:env,H100\n", "if 'GPU sold' holds the cards sold"),
         ("exec:env, H100\nexec:env, A100\n", "line 2: line 1 has the same host with other cards"),
@@ -170,3 +174,13 @@ def test_no_stray_quote_or_header_loses_a_host_in_silence(read, rows, headers):
 def test_under_a_heading_a_command_still_ends_before_its_cards(read):
     (listing,) = read("Hosts\nexec:env A=1\t8xH100\n")[0]
     assert (listing.target, listing.expect) == ("exec:env A=1", "8xH100")
+
+
+def test_an_empty_count_is_fine_where_the_model_has_one_and_a_row_with_neither_is_pointed_out(read):
+    listings, notes = read("target,gpu,count\nexec:env,8xH100,\nlocal,,\n")
+    assert (listings[0].expected.count, [note.code for note in notes]) == (8, ["nothing-expected"])
+
+
+def test_space_around_a_line_is_passed_over_however_much(read):
+    space = " " * 1_600_000
+    assert sold(read(f"{space}\n{space}exec:env,8xH100{space}")[0]) == [("exec:env", 8, "H100 SXM")]

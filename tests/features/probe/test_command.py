@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import pytest
@@ -36,7 +37,7 @@ def host(monkeypatch):
 
 
 def probe(target, out):
-    with connect(target) as session:
+    with connect(target) as session, mock.patch("gpuwitness.features.probe.kind.CALLS", FEW):
         return run_probe(session, out=out, calls=FEW)
 
 
@@ -195,3 +196,8 @@ def test_predict_takes_a_profile_that_adds_as_a_built_in_one_and_no_other(tmp_pa
     for path in (tmp_path / "new.json", edited(tmp_path)):
         with pytest.raises(WitnessError, match="does not show that"):
             predict(script, card=str(path), out=tmp_path / "no.gwr")
+
+
+def test_other_calls_than_a_probe_makes_do_not_pass(tmp_path):
+    result = gpuwitness.verify(probe("sim:honest", tmp_path / "few.gwr").record, allow_simulated=True)
+    assert (result.verdict, result.findings[0].code) == ("inconclusive", "unplanned")

@@ -24,8 +24,9 @@ SMALL = (
     ("profile", "k_slices", "chain_slice"), [("hopper", (1,), None), ("ada", (4, 1), 64)]
 )
 def test_the_software_card_is_recovered_whatever_it_claims_to_be(
-    install_card, tmp_path, profile, k_slices, chain_slice
+    install_card, tmp_path, monkeypatch, profile, k_slices, chain_slice
 ):
+    monkeypatch.setattr("gpuwitness.features.probe.kind.CALLS", SMALL)
     install_card(profile=profile, k_slices=k_slices)
     with connect("local") as session:
         result = run_probe(session, out=tmp_path / "r.gwr", calls=SMALL)

@@ -53,16 +53,16 @@ def test_a_fresh_record_differs_from_the_sample_only_in_its_opening(tmp_path, sc
     assert toy.unpack(scratch)["log.jsonl"] == toy.unpack(SAMPLE)["log.jsonl"]
 
 
-def test_without_a_key_the_verdict_stands_and_rates_are_only_reported():
+def test_without_a_key_the_verdict_is_withheld_and_rates_are_only_reported():
     result = verify(SAMPLE)
-    assert outcome(result) == ("pass", ["intact", "untrusted-signer"])
+    assert outcome(result) == ("inconclusive", ["untrusted-signer", "intact"])
     assert labels(result) == {"name": "reported", "sum": "recomputed", "share": "reported"}
 
 
 def test_a_record_signed_anew_fails_under_the_first_signers_key(scratch):
     toy.forge(SAMPLE, scratch, lambda entries: None)
     result = verify(scratch, key=SIGNER)
-    assert outcome(result) == ("fail", ["intact", "wrong-signer"])
+    assert outcome(result) == ("fail", ["wrong-signer", "intact"])
     assert labels(result)["share"] == "reported"
     assert verify(scratch, key=[SIGNER, keys.public_key()]).verdict == "pass"
 
@@ -152,7 +152,7 @@ def test_a_claim_cannot_stand_in_for_the_entry_that_it_is_named_after(scratch):
 )
 def test_whatever_a_signer_writes_fails_or_leaves_the_claims_as_they_were(scratch, line, field, value):
     result = verify(toy.forge(SAMPLE, scratch, setting(line, **{field: value})))
-    assert result.verdict is Verdict.FAIL or result.claims == verify(SAMPLE).claims
+    assert result.verdict is Verdict.FAIL or result.claims == verify(SAMPLE, key=SIGNER).claims
 
 
 def test_what_this_machine_cannot_read_is_an_error_and_not_a_failure(scratch, monkeypatch):
@@ -182,7 +182,7 @@ def test_the_command_exits_with_the_verdict(tmp_path, scratch):
         ([toy.forge(SAMPLE, scratch, setting(8, value=91))], Verdict.FAIL),
         ([SIGNER], Verdict.ERROR),
         ([SAMPLE, "--key", "absent.pub"], Verdict.ERROR),
-        ([SAMPLE, "--policy", tmp_path / "strict.toml"], Verdict.DEGRADED),
+        ([SAMPLE, "--key", SIGNER, "--policy", tmp_path / "strict.toml"], Verdict.DEGRADED),
         ([simulated], Verdict.INCONCLUSIVE),
         ([simulated, "--allow-simulated"], Verdict.PASS),
     ]:

@@ -7,13 +7,14 @@ import zlib
 from collections import defaultdict
 
 import pytest
+from signers import signer_of
 
 import gpuwitness
 from gpuwitness.arithmetic.designs import PROFILES, Design
 from gpuwitness.arithmetic.profile_file import Call
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
-from gpuwitness.evidence import keys
+from gpuwitness.core.home import temporary_home
 from gpuwitness.evidence.journal import Journal
 from gpuwitness.evidence.record import open_record
 from gpuwitness.features import kind_named
@@ -45,7 +46,7 @@ def signed(tmp_path):
         """Every reduction's value is null, so a reader who does the work finds the record altered."""
         reductions = defaultdict(lambda: lambda *_: None)
         lax = dataclasses.replace(kind_named(kind), reductions=reductions)
-        with Journal(tmp_path / "record.gwr", lax, simulated=False) as journal:
+        with temporary_home(), Journal(tmp_path / "record.gwr", lax, simulated=False) as journal:
             write(journal)
         return journal.path
 
@@ -119,7 +120,8 @@ def test_a_small_record_that_asks_for_long_work_is_refused_before_any_of_it(sign
 
 
 def test_a_trusted_signer_is_not_limited(signed):
-    result = gpuwitness.verify(signed(*GREEDY["leaves"]), key=keys.public_key())
+    path = signed(*GREEDY["leaves"])
+    result = gpuwitness.verify(path, key=signer_of(path))
     assert result.findings[0].code == "wrong-reduction"
 
 
