@@ -198,7 +198,8 @@ def test_a_dropped_connection_is_seen_and_a_new_session_works(sshd):
         assert carries_every_byte(session)
 
 
-def test_an_echo_of_the_greeting_is_not_taken_for_the_hosts_last_words(sshd):
+def test_an_echo_of_the_greeting_is_not_taken_for_the_hosts_last_words(sshd, monkeypatch):
+    monkeypatch.setattr("gpuwitness.core.limits.PROMPT_S", 0.1)
     echoes_last = 'read -r line; echo This account is for file transfer only; echo "$line"'
     error = refusal(sshd(f"ForceCommand {echoes_last}").url)
     assert (error.code, "(This account is for file transfer only)" in error.message) == ("no-shell", True)

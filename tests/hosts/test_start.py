@@ -175,7 +175,9 @@ def test_a_worker_that_cannot_load():
 
 
 def test_a_back_end_that_cannot_open_refuses_each_request():
-    source = "from .refusal import Refusal\ndef open_host(): raise Refusal('no-gpu', 'There is no card.')"
+    source = (
+        "from ..core.refusal import Refusal as R\ndef open_host(): raise R('no-gpu', 'There is no card.')"
+    )
     with connect("local", bundle=Bundle(files={"card.py": source})) as session:
         replies = [ask(session, "inventory", card=None) for _ in range(2)]
     assert [(reply.code, reply.message) for reply in replies] == [("no-gpu", "There is no card.")] * 2
@@ -184,6 +186,7 @@ def test_a_back_end_that_cannot_open_refuses_each_request():
 def test_a_simulated_host_runs_here_or_at_the_far_end_on_a_modelled_clock(tmp_path, monkeypatch):
     package = tmp_path / "gpuwitness" / "hosts"
     package.mkdir(parents=True)
+    package.with_name("core").mkdir()
     (package / "sim.py").write_text(BUNDLE.files["obedient.py"].replace("open_host()", "open_host(name)"))
     sim = SimpleNamespace(open_host=lambda name: backend.open_host())
     monkeypatch.setitem(sys.modules, "gpuwitness.hosts.sim", sim)

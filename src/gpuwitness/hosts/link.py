@@ -121,6 +121,7 @@ class ProcessLink(Link):
         self.errors = b""
         """The end of what the transport wrote to its error stream."""
         self._stamped = bytearray()
+        self._shell_is_ours = False
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as handed_over:
 
             def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[BinaryIO, BinaryIO]:
@@ -172,9 +173,15 @@ class ProcessLink(Link):
 
     def ask_for_stamp(self) -> bool:
         try:
-            return bool(self._orders.write(b"\0"))
+            return bool(self._orders.write(sentry.STAMP_NOW))
         except BrokenPipeError:
             return False
+
+    def take_shell(self) -> None:
+        """From now on, the link's end is announced to the host."""
+        self._shell_is_ours = True
+        with contextlib.suppress(BrokenPipeError):
+            self._orders.write(sentry.SHELL_IS_OURS)
 
     def _receive(self, deadline_ns: int | None) -> tuple[bytes, int]:
         stamped, start = self._stamped, sentry.STAMP.size
@@ -200,7 +207,8 @@ class ProcessLink(Link):
 
     def _hang_up(self) -> None:
         with contextlib.suppress(EOFError, TimeoutError):
-            self.write(sentry.HANG_UP, deadline_ns=0)
+            if self._shell_is_ours:
+                self.write(sentry.HANG_UP, deadline_ns=0)
 
     def _end_transport(self) -> None:
         try:

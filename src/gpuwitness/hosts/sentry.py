@@ -15,14 +15,16 @@ STAMP = struct.Struct(">QI")
 """Comes before each piece: the time, on the verifier's clock, which all processes share, and the length."""
 HANG_UP = b"done"
 """A terminal does not pass on the end of its input, so the worker also stops at bytes that are no frame."""
+STAMP_NOW, SHELL_IS_OURS = b"\0", b"\1"
+"""The verifier's orders. Until the second, nothing is typed at the host: it may reach someone's programs."""
 
 _ORDERS, _TO_VERIFIER = 0, 1
 _PIECE_BYTES = 1 << 16
 _SIGKILL = 9
 
 
-def _relay(from_host: int, most_bytes: int, clock: int) -> None:
-    """Returns when the verifier has gone. A byte from it asks for a stamp with an empty piece."""
+def _relay(from_host: int, most_bytes: int, clock: int, orders: set[bytes]) -> None:
+    """Returns when the verifier has gone. `orders` gains those that it gave."""
     os.set_blocking(_TO_VERIFIER, False)
     waiting = bytearray()
     ended = False
@@ -39,9 +41,11 @@ def _relay(from_host: int, most_bytes: int, clock: int) -> None:
             waiting += STAMP.pack(time.clock_gettime_ns(clock), len(piece)) + piece
             ended = not piece
         if _ORDERS in ready:
-            if not os.read(_ORDERS, 1):
+            if not (order := os.read(_ORDERS, 1)):
                 return
-            waiting += STAMP.pack(time.clock_gettime_ns(clock), 0)
+            orders.add(order)
+            if order == STAMP_NOW:
+                waiting += STAMP.pack(time.clock_gettime_ns(clock), 0)
         if _TO_VERIFIER in ready:
             del waiting[: os.write(_TO_VERIFIER, waiting)]
     os.close(_TO_VERIFIER)
@@ -50,11 +54,13 @@ def _relay(from_host: int, most_bytes: int, clock: int) -> None:
 
 
 def main(from_host: int, to_host: int, group: int, most_bytes: int, hang_up_ms: int, clock: int) -> None:
+    orders: set[bytes] = set()
     try:
-        _relay(from_host, most_bytes, clock)
+        _relay(from_host, most_bytes, clock, orders)
     finally:
         try:
-            os.write(to_host, HANG_UP)
+            if SHELL_IS_OURS in orders:
+                os.write(to_host, HANG_UP)
         finally:
             os.close(to_host)
             time.sleep(hang_up_ms / 1000)

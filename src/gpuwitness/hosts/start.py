@@ -118,6 +118,7 @@ class _Dialogue:
             try:
                 self._expect("shell", min(deadline_ns, deadline_after(_GREET_AGAIN_S)))
                 self._has_shell = True
+                self._link.take_shell()
             except TimeoutError:
                 if now_ns() >= deadline_ns:
                     raise

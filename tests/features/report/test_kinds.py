@@ -47,7 +47,7 @@ def test_identify_names_the_die(page_after):
 
 
 def test_a_probe_lists_each_design(tmp_path):
-    assert "bf16 16 25 24 -133" in page_of(TESTS / "recovery/samples/probe-1.gwr", tmp_path)[2]
+    assert "bf16 16 25 24 -133" in page_of(TESTS / "features/probe/samples/probe-1.gwr", tmp_path)[2]
 
 
 def test_a_receipt_lists_its_script_and_steps(tmp_path):

@@ -113,8 +113,8 @@ def test_a_simulated_record_is_inconclusive_unless_allowed(record):
 @pytest.mark.usefixtures("toy_kind")
 @pytest.mark.parametrize(("trusted", "label"), [(True, "witnessed"), (False, "reported")])
 def test_any_kind_opens_each_claim_to_its_labelled_entries(tmp_path, trusted, label):
-    path = toy.write(tmp_path / "toy.gwr")
-    gpuwitness.report(path, key=keys.public_key() if trusted else None)
+    key = toy.SAMPLES / "signer.pub" if trusted else None
+    gpuwitness.report(toy.SAMPLES / "format-1.gwr", key=key, out=tmp_path / "toy.html")
     share = words(tmp_path / "toy.html").partition("share: ")[2]
     assert share.startswith(f"0.9 {label}")
     for ground in (f"rate {label}", "total recomputed", f"timing {label}", "answer recomputed"):
