@@ -40,7 +40,7 @@ def _runs(places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return targets, counts.cumsum(0), origins
 
 
-def _add_rows(table: Tensor, places: Tensor, rows: Tensor, way: Way) -> None:
+def add_rows(table: Tensor, places: Tensor, rows: Tensor, way: Way) -> None:
     """`table` is (outer, height, width) and `rows` is (outer, places, width). Both are contiguous."""
     if table.dtype not in _FLOATS:
         raise Unfollowed(f"a scattered sum in {table.dtype}")
@@ -60,7 +60,7 @@ def embedding_backward(
     way = Way.BY_CHUNKS if count <= _MOST_UNSORTED else Way.BY_TENS
     table = gradient.new_zeros(height, width)
     rows = gradient.contiguous().view(1, count, width)
-    _add_rows(table[None], indices, rows, Way.BY_TENS_AVERAGED if by_frequency else way)
+    add_rows(table[None], indices, rows, Way.BY_TENS_AVERAGED if by_frequency else way)
     if 0 <= padding < height:
         table[padding] = 0
     return table
@@ -106,7 +106,7 @@ def _put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tenso
         table[:, targets] = _passed_through(rows[:, origins[ends - 1]])
     elif x.is_floating_point() or x.is_complex():
         way = Way.ACROSS_A_WARP if width == 1 else Way.SUM_FIRST if width <= _WARP else Way.ONE_BY_ONE
-        _add_rows(table, places, rows, way)
+        add_rows(table, places, rows, way)
     else:
         table.index_add_(1, places.flatten(), rows)
     if not turned.is_contiguous():
