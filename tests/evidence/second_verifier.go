@@ -66,15 +66,10 @@ func main() {
 	text := fmt.Sprintf("gpuwitness/1/%x\n%d\n%s\nlast %x\nkey %s\n", leaves[0][:], size, root, last[:], os.Args[2])
 	require(signed.Text == text, "checkpoint")
 
-	var proofs struct {
-		Inclusion   []tlog.RecordProof
-		Consistency []tlog.TreeProof
-	}
+	var proofs []tlog.RecordProof
 	require(json.NewDecoder(os.Stdin).Decode(&proofs) == nil, "proofs")
 	for n := int64(0); n < size; n++ {
-		require(tlog.CheckRecord(proofs.Inclusion[n], size, root, n, leaves[n]) == nil, "inclusion proof")
-		oldRoot := must(tlog.TreeHash(n+1, reader))
-		require(tlog.CheckTree(proofs.Consistency[n], size, root, n+1, oldRoot) == nil, "consistency proof")
+		require(tlog.CheckRecord(proofs[n], size, root, n, leaves[n]) == nil, "inclusion proof")
 	}
 	fmt.Println(size, "entries")
 }

@@ -13,7 +13,7 @@ SIZES = range(1, len(LEAVES) + 1)
 def cases(shared_data, name):
     for line in (shared_data / "vectors" / f"rfc6962-{name}.jsonl").read_text().splitlines():
         case = json.loads(line)
-        for field in {"root", "root1", "root2", "leafHash"} & case.keys():
+        for field in {"root", "leafHash"} & case.keys():
             case[field] = base64.b64decode(case[field] or "")
         case["proof"] = [base64.b64decode(node or "") for node in case["proof"] or ()]
         yield case
@@ -23,15 +23,6 @@ def test_published_inclusion_vectors(shared_data):
     found = [
         (c, merkle.check_inclusion(c["leafHash"], c["leafIdx"], c["treeSize"], c["proof"], c["root"]))
         for c in cases(shared_data, "inclusion")
-    ]
-    assert {holds for _, holds in found} == {True, False}
-    assert [case for case, holds in found if holds == case["wantErr"]] == []
-
-
-def test_published_consistency_vectors(shared_data):
-    found = [
-        (c, merkle.check_consistency(c["size1"], c["size2"], c["proof"], c["root1"], c["root2"]))
-        for c in cases(shared_data, "consistency")
     ]
     assert {holds for _, holds in found} == {True, False}
     assert [case for case, holds in found if holds == case["wantErr"]] == []
@@ -77,23 +68,6 @@ def test_every_leaf_of_every_small_tree_is_proven_and_no_corruption_is():
                 assert not merkle.check_inclusion(leaf, index, size, bad, root)
 
 
-def test_every_prefix_of_every_small_tree_is_proven_and_no_corruption_is():
-    for size in SIZES:
-        root = merkle.root(LEAVES[:size])
-        for old_size in range(1, size + 1):
-            old_root = merkle.root(LEAVES[:old_size])
-            path = merkle.prove_consistency(LEAVES[:size], old_size)
-            assert merkle.check_consistency(old_size, size, path, old_root, root)
-            assert not merkle.check_consistency(old_size, size, path, flipped(old_root), root)
-            assert not merkle.check_consistency(old_size, size, path, old_root, flipped(root))
-            for other in set(range(size + 2)) - {old_size}:
-                assert not merkle.check_consistency(other, size, path, old_root, root)
-            for bad in corruptions(path):
-                assert not merkle.check_consistency(old_size, size, bad, old_root, root)
-
-
 def test_nothing_outside_the_tree_is_proven():
     with pytest.raises(ValueError, match="no leaf 3"):
         merkle.prove_inclusion(LEAVES[:3], 3)
-    with pytest.raises(ValueError, match="did not grow"):
-        merkle.prove_consistency(LEAVES[:3], 4)

@@ -25,14 +25,11 @@ def program(tmp_path_factory):
     return folder / "verifier"
 
 
-def ask_go(program, path, key, spoil=None):
+def ask_go(program, path, key, spoil=False):
     leaves = [merkle.leaf_hash(line) for line in toy.unpack(path)["log.jsonl"].splitlines()]
-    proofs = {
-        "Inclusion": [merkle.prove_inclusion(leaves, n) for n in range(len(leaves))],
-        "Consistency": [merkle.prove_consistency(leaves, n + 1) for n in range(len(leaves))],
-    }
+    proofs = [merkle.prove_inclusion(leaves, n) for n in range(len(leaves))]
     if spoil:
-        proofs[spoil][2].reverse()
+        proofs[2].reverse()
     run = subprocess.run([program, path, key], input=msgspec.json.encode(proofs), capture_output=True)
     return (run.stderr if run.returncode else run.stdout).decode()
 
@@ -47,8 +44,7 @@ def test_go_refuses_another_signer_a_changed_entry_and_wrong_proofs(program, tmp
     key = keys.public_key()
     assert "no verifiable signatures" in ask_go(program, toy.SAMPLES / "format-1.gwr", key)
     path = toy.write(tmp_path / "run.gwr")
-    assert "wrong inclusion proof" in ask_go(program, path, key, spoil="Inclusion")
-    assert "wrong consistency proof" in ask_go(program, path, key, spoil="Consistency")
+    assert "wrong inclusion proof" in ask_go(program, path, key, spoil=True)
     members = toy.unpack(path)
     members["log.jsonl"] = members["log.jsonl"].replace(b'"complete":true', b'"complete":false')
     assert "wrong checkpoint" in ask_go(program, toy.pack(path, members), key)

@@ -76,38 +76,3 @@ def check_inclusion(leaf_hash: bytes, index: int, size: int, path: Sequence[byte
     for (start, _), sibling in zip(spans, path, strict=True):
         node = node_hash(sibling, node) if start < index else node_hash(node, sibling)
     return node == root
-
-
-def _consistency_spans(old_size: int, size: int) -> list[tuple[int, int]]:
-    """The old tree's last full subtree, then that subtree's siblings in the new tree."""
-    width = old_size & -old_size
-    return [(old_size - width, old_size), *_siblings(old_size - 1, size)[width.bit_length() - 1 :]]
-
-
-def prove_consistency(leaf_hashes: Sequence[bytes], old_size: int) -> list[bytes]:
-    """Shows that the tree of the first `old_size` leaves is a prefix of the whole."""
-    if not 0 < old_size <= len(leaf_hashes):
-        raise ValueError(f"a tree of {len(leaf_hashes)} leaves did not grow from one of {old_size}")
-    if old_size == len(leaf_hashes):
-        return []
-    spans = _consistency_spans(old_size, len(leaf_hashes))
-    # A full old tree is its own last subtree, whose root the checker has already.
-    return [root(leaf_hashes[start:stop]) for start, stop in spans if (start, stop) != (0, old_size)]
-
-
-def check_consistency(old_size: int, size: int, path: Sequence[bytes], old_root: bytes, root: bytes) -> bool:
-    if not 0 < old_size <= size < 1 << 64:
-        return False
-    if old_size == size:
-        return not path and old_root == root
-    spans = _consistency_spans(old_size, size)
-    nodes = [old_root, *path] if spans[0] == (0, old_size) else path
-    if len(nodes) != len(spans) or any(len(node) != HASH_BYTES for node in nodes):
-        return False
-    old = new = nodes[0]
-    for (start, _), sibling in zip(spans[1:], nodes[1:], strict=True):
-        if start < old_size:
-            old, new = node_hash(sibling, old), node_hash(sibling, new)
-        else:
-            new = node_hash(new, sibling)
-    return old == old_root and new == root
