@@ -23,7 +23,7 @@ POOLS = {
 FORWARD = {
     "adaptive-average": lambda x: [functional.adaptive_avg_pool2d(x, size) for size in [(3, 4), (13, 2)]],
     "adaptive-max": lambda x: functional.adaptive_max_pool2d(x, (3, 4), return_indices=True),
-    "max-volume": lambda x: functional.max_pool3d(x, 3, 2, 1, return_indices=True),
+    "max-volume": lambda x: functional.max_pool3d(x[None].contiguous(), 3, 2, 1, return_indices=True),
 }
 
 
