@@ -20,6 +20,7 @@ from sshd import sshd  # noqa: F401
 import gpuwitness
 from gpuwitness.core import limits
 from gpuwitness.core.verdict import Finding, Verdict
+from gpuwitness.features.check import stall
 from gpuwitness.features.check.run import _Check
 from gpuwitness.features.fleet import jobs, suspects, visit
 from gpuwitness.features.fleet.joint import Together
@@ -261,14 +262,14 @@ def test_listings_that_all_refuse_their_joint_check_do_not_end_the_run(fleet, tm
 
 def test_a_stalled_verifier_blames_itself_and_tries_again(fleet, tmp_path, monkeypatch):
     """A modelled clock cannot stall, so here the slow host passes for real and its verifier is stopped."""
-    excused, connect = visit.excused, Visitor.connect
+    connect = Visitor.connect
 
     def stopped(*arguments):
         wake = f"kill -STOP {os.getpid()}; sleep 0.2; kill -CONT {os.getpid()}"
         subprocess.run(["sh", "-c", wake], check=True)
         return connect(*arguments)
 
-    monkeypatch.setattr(visit, "excused", lambda findings, _, stall_s: excused(findings, False, stall_s))
+    monkeypatch.setattr(visit, "stall_of", lambda _, pulse: pulse.stall_s)
     monkeypatch.setattr(Visitor, "connect", stopped)
     fleet("slow,sim:power-capped", "liar,sim:replays", "fine,sim:honest")
     assert verdicts(tmp_path) == {"slow": "inconclusive", "liar": "fail", "fine": "pass"}
@@ -279,20 +280,22 @@ def test_a_stalled_verifier_blames_itself_and_tries_again(fleet, tmp_path, monke
         "inconclusive",
     )
     assert last["stall_s"] > 0.15
-    assert len(list(tmp_path.glob("run/earlier/slow-*.gwr"))) == 1
+    (earlier,) = tmp_path.glob("run/earlier/slow-*.gwr")
+    for record in (earlier, tmp_path / "run" / last["record"]):
+        assert gpuwitness.verify(record, allow_simulated=True).verdict == "inconclusive"
 
 
 def test_a_wrong_answer_under_load_is_not_tried_again(fleet, tmp_path, monkeypatch):
-    busy = Finding(visit.BUSY, "", Verdict.INCONCLUSIVE)
-    monkeypatch.setattr(visit, "excused", lambda findings, *_: (busy, *findings))
+    busy = Finding(stall.BUSY, "", Verdict.INCONCLUSIVE)
+    monkeypatch.setattr(stall, "excused", lambda findings, _: [busy, *findings])
     fleet("liar,sim:replays", "fine,sim:honest")
     assert sorted(line["name"] for line in lines(tmp_path)) == ["fine", "fine", "liar"]
 
 
 def test_only_a_stall_excuses_and_only_what_rests_on_the_clock():
     slow, fewer = (Finding(code, "", Verdict.DEGRADED) for code in ("slow-products", "missing-cards"))
-    assert visit.excused((slow,), False, visit.STALL_S) == (slow,)
-    assert fewer in visit.excused((slow, fewer), False, 1)
+    assert stall.excused([slow], stall.STALL_S) == [slow]
+    assert fewer in stall.excused([slow, fewer], 1)
 
 
 def test_recomputation_yields_to_timing_and_no_host_is_asked_after_that(fleet, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of, worst_first
 from gpuwitness.evidence.entries import Altered, Entry
 from gpuwitness.evidence.kinds import Log, only
-from gpuwitness.features.check import plausible
+from gpuwitness.features.check import plausible, stall
 from gpuwitness.features.check.leaves import Faults, Rivals
 from gpuwitness.features.check.links import reported_links
 from gpuwitness.features.check.plan import LONGEST_S, QUICK_S, rivals
@@ -57,12 +57,13 @@ def decide(log: Log, policy: Policy, private: LookUp | None = None) -> CheckResu
     refusals = [entry.read(Unanswered) for entry in log.entries("refusal")]
     # A reading has an error rate, so it only ever adds notes. The rounds prove whether cards are one.
     identities, notes = decide_identities(log, duplicate=Verdict.PASS, private=private)
-    links = reported_links(log)
+    links, stall_s = reported_links(log), stall.longest_s(log)
     findings: list[Finding] = []
     results = []
     for card in cards:
         own = [*card.findings, *(each.finding for each in refusals if each.card == card.index)]
         own += _judge(card, answers[card.index], policy, excused=len(own) > len(card.findings))
+        own = stall.excused(own, stall_s)
         findings += worst_first(own)
         result = _result(card, answers[card.index], verdict_of(own))
         results.append(

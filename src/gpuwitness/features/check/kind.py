@@ -16,6 +16,7 @@ CHECK = Kind(
         "refusal": Label.REPORTED,
         "links": Label.REPORTED,
         "timing": Label.WITNESSED,
+        "stall": Label.WITNESSED,
         "commit": Label.RECOMPUTED,
         "opening": Label.RECOMPUTED,
         "scan": Label.RECOMPUTED,

@@ -1,7 +1,7 @@
 """Runs a check: three timed rounds on every card at once, and only then the CPU's recomputation."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import msgspec
@@ -45,9 +45,13 @@ def run_check(
     profile: Profile | None = None,
     out: str | os.PathLike[str] | None = None,
     listings: Sequence[str] | None = None,
+    stall_s: Callable[[], float] | None = None,
     progress: Progress = silent,
 ) -> CheckResult:
-    """Closes the session as soon as the host's part is done. `listings` is as in `visit`."""
+    """Closes the session as soon as the host's part is done. `listings` is as in `visit`.
+
+    `stall_s` tells the longest that this process has been kept from running.
+    """
     request = Request(
         target=session.target,
         count=expected.count if expected else None,
@@ -62,6 +66,8 @@ def run_check(
         journal.observe("inventory", inventory)
         check = _Check(Examiner(session, journal), subjects(request, inventory), quick, progress)
         check.challenge()
+        if stall_s:
+            journal.observe("stall", stall_s())
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             # A fleet recomputes at a priority too low to serve a host at, so there that waits.
             if listings is None:

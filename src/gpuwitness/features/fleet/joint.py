@@ -16,7 +16,7 @@ from gpuwitness.features.check.results import CheckResult
 from gpuwitness.features.fleet.jobs import Pulse
 from gpuwitness.features.fleet.listings import Listing
 from gpuwitness.features.fleet.results import Joint, Outcome
-from gpuwitness.features.fleet.visit import Visitor, excused, hosts_fault, place_of
+from gpuwitness.features.fleet.visit import Visitor, hosts_fault, place_of
 from gpuwitness.hosts.inventory import Inventory, take_inventory
 from gpuwitness.hosts.session import Exchange, Reply, Session
 
@@ -110,7 +110,7 @@ def settle(visitor: Visitor, group: Sequence[Suspect], pulse: Pulse) -> list[Out
             else:
                 joint = msgspec.structs.replace(joint, record=record, cards_proven=_worth(result))
                 for host, span in zip(present, together.spans, strict=True):
-                    found[host] = [*excused(_own(result, span), result.simulated, pulse.stall_s())]
+                    found[host] = [*_own(result, span)]
     return [concluded(each, joint, found[each.alone.id], each.alone.id in present) for each in group]
 
 

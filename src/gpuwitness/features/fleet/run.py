@@ -8,13 +8,14 @@ from gpuwitness.core.progress import Progress
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of, worst
 from gpuwitness.evidence import keys
+from gpuwitness.features.check.stall import BUSY
 from gpuwitness.features.fleet.folder import RESULTS, Folder
 from gpuwitness.features.fleet.jobs import in_processes
 from gpuwitness.features.fleet.joint import Suspect, concluded, record_of_group, settle
 from gpuwitness.features.fleet.listings import Listing
 from gpuwitness.features.fleet.results import FleetResult, Joint, Outcome
 from gpuwitness.features.fleet.suspects import find_suspects
-from gpuwitness.features.fleet.visit import BUSY, Visitor, record_of
+from gpuwitness.features.fleet.visit import Visitor, record_of
 
 _CRASHED = Finding(
     "crashed", "The verifier's process for this check died; that shows nothing of the host.", Verdict.ERROR

@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -21,10 +21,6 @@ from gpuwitness.features.fleet.results import Outcome
 from gpuwitness.hosts.session import Session, connect
 from gpuwitness.hosts.targets import parse_target
 
-BUSY = "verifier-busy"
-# A twentieth of the shortest round. An honest card has twice that to spare under the default policy.
-STALL_S = 0.05
-_TIMED = {"slow-products", "slow-fp8", "slow-memory", "short-memory"}
 # This machine's trouble, which every later host would meet too. A host can send any code but not the cause.
 _OURS = {"unwritable", "no-room", "bad-key"}
 
@@ -73,6 +69,7 @@ class Visitor(msgspec.Struct, frozen=True):
             quick=quick,
             out=self.folder / record,
             listings=places,
+            stall_s=stall_of(session, pulse),
             progress=progress,
         )
 
@@ -89,7 +86,7 @@ class Visitor(msgspec.Struct, frozen=True):
             record=record,
             stall_s=round(pulse.stall_s(), 4),
         )
-        return outcome.with_findings(*excused(result.findings, result.simulated, pulse.stall_s()))
+        return outcome.with_findings(*result.findings)
 
 
 def place_of(listing: Listing, session: Session) -> str:
@@ -112,16 +109,6 @@ def hosts_fault(error: WitnessError) -> Finding:
     return Finding(error.code, without_home(error.message), Verdict.ERROR)
 
 
-def excused(findings: tuple[Finding, ...], simulated: bool, stall_s: float) -> tuple[Finding, ...]:
-    """A verifier that was held up cannot tell a slow host from its own delay. None makes one look fast."""
-    if simulated or stall_s <= STALL_S or not any(finding.code in _TIMED for finding in findings):
-        return findings
-    message = (
-        f"The verifier was held up for {stall_s:.2f} s, so the slow rounds may be its own fault; "
-        "run again with fewer --jobs."
-    )
-    kept = (
-        msgspec.structs.replace(each, verdict=Verdict.INCONCLUSIVE) if each.code in _TIMED else each
-        for each in findings
-    )
-    return Finding(BUSY, message, Verdict.INCONCLUSIVE), *kept
+def stall_of(session: Session, pulse: Pulse) -> Callable[[], float] | None:
+    """A modelled clock cannot stall."""
+    return None if session.simulated else pulse.stall_s
