@@ -109,7 +109,12 @@ FLEET_JOBS = 256  # Each costs three of the usual 1,024 descriptors.
 FLEET_LOOKUP_CARDS = 1000  # Enrolled cards that a listing's dies are held against, besides its own.
 
 # Receipts. These keep a receipt small. A step of GPT-2 calls some 2,000 operators.
-RECEIPT_FILES = 500  # Files past these go unnamed; what they hold still shows in the steps.
+RECEIPT_FILES = 500  # Files past these go unnamed, and are bound by one hash.
+RECEIPT_OTHER_FILES = 100  # Named among those that workers read, and among those that the run made.
+RECEIPT_VARIABLES = 100  # Of the environment.
+RECEIPT_SAVED_WEIGHTS = 32  # The latest files of weights that a run wrote.
+RECEIPT_ARGUMENT_CHARS = 100_000
+WEIGHTS_CONFIG_BYTES = 16 * MIB  # A classifier's config lists its labels.
 RECEIPT_CALLS = 10_000  # Operators traced in the first step.
 CONFIRMING_S, CONFIRMING_SHARE = 60, 0.1  # A run may spend this, and this share of its time, trying cuBLASLt.
 COMMAND_CHARS = 8 * KIB  # A script and its arguments, as shown to whoever replays them.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 PIECE_BYTES = 16 << 10
 """Small enough to give every thread of a card a piece of a gigabyte."""
+DIGEST_BYTES = 32
 TAG_BYTES = 3
 _PRIME = 2**61 - 1
 

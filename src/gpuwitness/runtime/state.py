@@ -1,5 +1,6 @@
 """Finds, names and hashes what training changes: the models, and their optimizers' own tensors."""
 
+import ctypes
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,19 @@ _TYPE_NAMES = {
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
     **{torch.uint8: "U8", torch.bool: "BOOL"},
 }
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def bytes_of(x: Tensor) -> memoryview:
+    """Of a contiguous tensor on the host, for as long as it lives."""
+    return memoryview((ctypes.c_char * x.nbytes).from_address(x.data_ptr()))
 
 
 def digests_of(tensors: Sequence[Tensor]) -> list[bytes]:

@@ -11,28 +11,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from features.receipts.user import command, said, signed_again
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from runtime.cases import EXAMPLES, SAMPLES
 from safetensors.torch import load_file, save_file
-from typer.testing import CliRunner
 
 import gpuwitness
 from gpuwitness import WitnessError
-from gpuwitness.cli.commands import app
 from gpuwitness.core.verdict import Finding
-from gpuwitness.evidence.journal import Journal
-from gpuwitness.features.receipts import inputs, receipt
-from gpuwitness.features.receipts.receipt import NAME_OF, RECEIPT, read_receipt
+from gpuwitness.features.receipts import receipt
+from gpuwitness.features.receipts.files import sha256_of
+from gpuwitness.features.receipts.receipt import NAME_OF, read_receipt
 from gpuwitness.runtime import digests, torch_shim
 
-# The environment stands for whatever goes wrong behind an honest script's back.
+# FAULT stands for whatever goes wrong behind an honest script's back, so it is read where no receipt sees it.
 SCRIPT = """
 import os, sys, pathlib, torch
 from safetensors.torch import save_model
 from layers import make
-fault = os.environ.get("FAULT", "")
+fault = os.environ._data.get(b"FAULT", "")
 tokens = torch.tensor(list(pathlib.Path(__file__).with_name("data.txt").read_bytes())).cuda()
 model = make().to("cuda")
 optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1]), momentum=0.9)
@@ -68,17 +67,6 @@ def prediction(tmp_path_factory):
 def folder(prediction, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prediction, tmp_path / "moved"))
     return tmp_path / "moved"
-
-
-def command(*arguments):
-    done = CliRunner().invoke(app, [*map(str, arguments[:2]), "--json", *map(str, arguments[2:])])
-    result = json.loads(done.stdout)
-    assert done.exit_code == gpuwitness.Verdict(result["verdict"]).exit_code
-    return result
-
-
-def said(result):
-    return " ".join(finding["message"] for finding in result["findings"])
 
 
 def replay(*more):
@@ -133,7 +121,7 @@ def test_record_stops_at_the_first_difference(install_card, monkeypatch):
     assert command("compare", "said.gwr", "did.gwr")["first_difference"] == 7
 
 
-def test_faulty_operator_is_named(monkeypatch):
+def test_faulty_operator_is_named(monkeypatch, in_process):
     from gpuwitness.runtime.backends.cpu import Cpu
 
     chain = Cpu.chain
@@ -176,14 +164,6 @@ def test_a_run_that_never_took_a_step_leaves_its_name_free():
     words = ("predict", "train.py", "--for", "h100", "--out", "try.gwr", "--save-every", 1, "--steps", 1)
     assert command(*words, "--", "a typo")["findings"][0]["code"] == "script-error"
     assert command(*words, "--", "0.1")["verdict"] == "pass"
-
-
-def test_library_versions(monkeypatch):
-    monkeypatch.setattr(inputs, "metadata", type("Metadata", (), {"PackageNotFoundError": KeyError}))
-    inputs.metadata.version = {"torch": "2.11.0+cu130"}.__getitem__
-    assert replay()["verdict"] == "pass"
-    inputs.metadata.version = {"torch": "2.4.1"}.__getitem__
-    assert (replay()["verdict"], "this run 2.4.1" in said(replay())) == ("error", True)
 
 
 @pytest.mark.parametrize(
@@ -309,15 +289,6 @@ def test_altered_receipt_fails():
     assert command("replay", "altered.gwr", "--script", "train.py")["verdict"] == "fail"
 
 
-def signed_again(edit):
-    """Puts in the prediction's place what `edit` makes of each of its events."""
-    events = read_receipt("said.gwr").events
-    Path("said.gwr").rename("honest.gwr")
-    with Journal("said.gwr", RECEIPT, simulated=False) as journal:
-        for each in (each for event in events for each in edit(event)):
-            journal.observe(NAME_OF[type(each)], each)
-
-
 @pytest.mark.parametrize(
     ("name", "edit", "words"),
     [
@@ -353,11 +324,12 @@ def test_a_false_hash_cannot_hide_behind_the_true_one():
     assert (replay()["verdict"], "data.txt is not the one" in said(replay())) == ("fail", True)
 
 
-def test_a_false_list_of_files_is_told():
+def test_a_false_list_of_files_cannot_pass():
     Path("clean.txt").write_text("never read")
-    clean = receipt.File("clean.txt", inputs.sha256_of(Path("clean.txt")), True)
+    clean = receipt.File("clean.txt", sha256_of(Path("clean.txt")), True)
     signed_again(lambda event: [clean if getattr(event, "name", "") == "data.txt" else event])
-    assert said(replay()) == (
+    assert (result := replay())["verdict"] == "inconclusive"
+    assert said(result) == (
         "This run read data.txt, which the receipt does not name. "
         "The receipt names clean.txt, which this run did not read."
     )

@@ -10,9 +10,10 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.progress import Progress, silent
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of
 from gpuwitness.features.inspection.result import Inspection, Use, percent
-from gpuwitness.features.receipts.commands import Place, _require_torch
 from gpuwitness.features.receipts.cost import cost_of_products
-from gpuwitness.features.receipts.inputs import script_sha256
+from gpuwitness.features.receipts.files import script_sha256
+from gpuwitness.features.receipts.job import require_torch
+from gpuwitness.features.receipts.writing import Place
 from gpuwitness.runtime import process
 
 
@@ -28,7 +29,7 @@ def inspect(
         raise WitnessError("bad-usage", f"--steps is 1 or more, not {steps}.")
     path = Path(script).resolve()
     script_sha256(path)
-    _require_torch()
+    require_torch()
     task = f"Running the code of {path.name}; the numbers that it prints are placeholders"
     progress(task, 0, steps)
     on_step = process.Callback(lambda step: progress(task, step, steps))

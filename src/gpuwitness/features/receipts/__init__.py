@@ -3,7 +3,14 @@
 from gpuwitness.features import Feature, Records
 
 FEATURE = Feature(
-    commands={"predict": "cli:predict", "record": "cli_record:record", "replay": "cli_replay:replay"},
+    commands={"predict": "cli:predict", "record": "cli:record", "replay": "cli:replay"},
     public={"predict": "commands:predict", "record": "commands:record", "replay": "commands:replay"},
-    records={"receipt": Records("receipt:RECEIPT", "page:sections", compare="judge:compare_receipts")},
+    records={
+        "receipt": Records(
+            "receipt:RECEIPT",
+            "page:sections",
+            compare="comparing:compare_receipts",
+            weights="weights:with_weights",
+        )
+    },
 )

@@ -1,4 +1,4 @@
-"""gpuwitness predict"""
+"""gpuwitness predict, record and replay"""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +8,6 @@ import typer
 import gpuwitness
 from gpuwitness.views import output
 
-Script = Annotated[Path, typer.Argument(help="A PyTorch script, as it is.", metavar="SCRIPT", readable=False)]
-Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own.", metavar="[-- ARGUMENTS]")]
 Steps = Annotated[int | None, typer.Option(help="Stop after this many optimizer steps.", metavar="N")]
 SaveEvery = Annotated[
     int | None, typer.Option(help="Keep a state after every N steps, for `replay --segments`.", metavar="N")
@@ -17,11 +15,11 @@ SaveEvery = Annotated[
 
 
 def predict(
-    script: Script,
+    script: output.Script,
     card: Annotated[
         str, typer.Option("--for", help="The card, such as h100, or a profile file.", metavar="CARD")
     ],
-    arguments: Arguments = None,
+    arguments: output.Arguments = None,
     out: output.Out = None,
     steps: Steps = None,
     save_every: SaveEvery = None,
@@ -31,6 +29,76 @@ def predict(
     output.run(
         lambda progress: gpuwitness.predict(
             script, arguments or (), card=card, out=out, steps=steps, save_every=save_every, progress=progress
+        ),
+        as_json,
+    )
+
+
+def record(
+    script: output.Script,
+    arguments: output.Arguments = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(help="Stop at the first step that differs from this receipt.", metavar="FILE"),
+    ] = None,
+    out: output.Out = None,
+    steps: Steps = None,
+    save_every: SaveEvery = None,
+    as_json: output.Json = False,
+) -> None:
+    """Train on this machine's card, and write the receipt."""
+    output.run(
+        lambda progress: gpuwitness.record(
+            script,
+            arguments or (),
+            against=against,
+            out=out,
+            steps=steps,
+            save_every=save_every,
+            progress=progress,
+        ),
+        as_json,
+    )
+
+
+def replay(
+    file: Annotated[Path, typer.Argument(help="A receipt, *.gwr.", metavar="FILE", readable=False)],
+    script: Annotated[Path, typer.Option("--script", help="The receipt's script.", metavar="SCRIPT")],
+    steps: Steps = None,
+    segments: Annotated[
+        int | None, typer.Option(help="Redo only this many segments, picked at random.", metavar="K")
+    ] = None,
+    seed: Annotated[
+        str | None, typer.Option(help="Picks the segments. Keep it from the run's author.", metavar="TEXT")
+    ] = None,
+    states: Annotated[
+        Path | None, typer.Option(help="The saved states, if not in FILE.states.", metavar="FOLDER")
+    ] = None,
+    jobs: Annotated[int | None, typer.Option(help="Redo this many segments at once.", metavar="N")] = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="Redo segments on this Dask scheduler's workers.", metavar="ADDRESS")
+    ] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Use a card of the receipt's design.")] = False,
+    weights: Annotated[
+        Path | None,
+        typer.Option(help="A safetensors file that should hold the run's final weights.", metavar="FILE"),
+    ] = None,
+    as_json: output.Json = False,
+) -> None:
+    """Redo a receipt's run, or segments of it. This runs its author's script, with your rights."""
+    output.run(
+        lambda progress: gpuwitness.replay(
+            file,
+            script=script,
+            steps=steps,
+            segments=segments,
+            seed=seed,
+            states=states,
+            jobs=jobs,
+            cluster=cluster,
+            gpu=gpu,
+            weights=weights,
+            progress=progress,
         ),
         as_json,
     )

@@ -1,32 +1,33 @@
 """Holds one run, live or read from a file, to the receipt of another, an event at a time."""
 
-import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gpuwitness.arithmetic.designs import MEASURED
-from gpuwitness.core import limits
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
-from gpuwitness.evidence.kinds import Log
+from gpuwitness.features.receipts.judge_inputs import Files, Surroundings, doubt
 from gpuwitness.features.receipts.receipt import (
-    TORCH_VERSIONS,
     End,
     Event,
     File,
     Library,
     Names,
+    Outputs,
     Receipt,
     Setup,
     Step,
     Trace,
-    minor_version,
+    Variable,
+    listed,
     stopped,
 )
 from gpuwitness.runtime import digests
 
-# They carry numbers to and fro, and choose no operator. If one did change the data, a step would show it.
-_CARRIERS = ("numpy", "safetensors", "tqdm")
+_UNNAMED = (
+    "the runs differ in inputs that have no name: in what the script sent to the device, in its seed or "
+    "learning rate, or in a file past those that a receipt lists"
+)
 
 
 class Comparison(Result, frozen=True, kw_only=True):
@@ -51,54 +52,77 @@ def _calls(trace: Trace) -> list[tuple[str, bytes]]:
     ]
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(map(printable, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
-
-
-def _release(library: Library) -> object:
-    tested = library.name == "torch" and minor_version(library.version) in TORCH_VERSIONS
-    return tested or library.version
+def _layout(end: End) -> list[list[tuple[str, ...]]]:
+    return [[weight.names for weight in model] for model in end.models]
 
 
 class Judge:
-    def __init__(self, reference: Receipt) -> None:
-        self.reference = reference
+    """`steps` is the part of the run that the reader asked for, if any.
+
+    `believed` if the reader signed the receipt or trusts who did, and so chose where it stops.
+    `own_inputs` is as for `Files`.
+    """
+
+    def __init__(
+        self,
+        reference: Receipt,
+        steps: int | None = None,
+        *,
+        believed: bool = False,
+        own_inputs: bool = False,
+    ) -> None:
+        self.reference, self._asked, self._believed = reference, steps, believed
         self.findings: list[Finding] = []
         self.agreed_steps = 0
+        self.files, self._surroundings = Files(reference, own_inputs), Surroundings(reference)
+        self.end: End | None = None
+        """This run's."""
+        self.to_the_end = False
+        """Whether both runs ended at one step and in one way."""
+        self._step = 0
         self._difference: int | None = None
         self._tensors: Sequence[str] = ()
         self._operator: str | None = None
         self._names: Sequence[str] = ()
         self._trace: Trace | None = None
-        self._ended = self._to_the_end = False
-        self._libraries = {library.name: library for library in reference.each(Library)}
-        self._files: dict[tuple[str, bool], set[str]] = collections.defaultdict(set)
-        for file in reference.each(File):
-            self._files[file.name, file.beside_script].add(file.sha256)
-        self._read: list[File] = []
+        self._unnamed: Finding | None = None
+        self.is_old = reference.is_old
+        self._other_arguments = False
         # Against a profile known only from published work, the error may be ours.
-        self._blame = Verdict.FAIL if reference.setup.profile in MEASURED else Verdict.INCONCLUSIVE
+        self._alike = reference.setup.profile in MEASURED
+        whole = reference.end is not None and reference.end.whole
+        part = min(steps or reference.last_step, reference.last_step)
+        self._part = None if whole and part == reference.last_step else max(part, 1)
+        """The step after which nothing is compared."""
 
     def see(self, event: Event) -> Finding | None:
         """Returns a finding if the run has no reason to go on."""
         before = len(self.findings)
+        past = self._part is not None and self._step >= self._part
         match event:
             case Setup():
                 self._see_setup(event)
-            case Library():
-                self._see_library(event)
+            case Outputs():
+                self.files.outputs = event
+            case End():
+                self.end = event
+                if self._difference is None:
+                    self._see_end(event)
+            case _ if past:
+                pass
+            case Library() | Variable() if self._difference is None:
+                self._surroundings.see(event)
             case File():
-                self._see_file(event)
+                late = self._step >= self.reference.last_step
+                self.findings += filter(None, [self.files.see(event, late)])
             case Names():
                 self._names = event.tensors
             case Trace():
                 self._trace = event
-            case Step() if self._difference is None:
-                self._see_step(event)
-            case End():
-                self._ended = True
-                if self._difference is None:
-                    self._see_end(event)
+            case Step():
+                self._step = event.number
+                if self._difference is None and event.number <= (self._part or event.number):
+                    self._see_step(event)
         return next((each for each in self.findings[before:] if each.verdict is not Verdict.PASS), None)
 
     def _add(self, code: str, message: str, verdict: Verdict = Verdict.FAIL) -> None:
@@ -107,7 +131,7 @@ class Judge:
     def _unlike(self, code: str, message: str) -> None:
         """Two runs that were not set up alike can differ with nobody at fault."""
         self._add(code, message, Verdict.ERROR)
-        self._blame = Verdict.INCONCLUSIVE
+        self._alike = False
 
     def _see_setup(self, ours: Setup) -> None:
         theirs = self.reference.setup
@@ -124,40 +148,16 @@ class Judge:
         if ours.arguments != theirs.arguments:
             both = (printable(" ".join(each.arguments)) for each in (theirs, ours))
             message = "The receipt's arguments are '{}', and this run's '{}'.".format(*both)
+            self._other_arguments = True
             self._add("other-arguments", message, Verdict.PASS)
 
-    def _see_library(self, ours: Library) -> None:
-        theirs = self._libraries.pop(ours.name, ours)
-        if ours.name not in _CARRIERS and _release(theirs) != _release(ours):
-            name, wanted, found = map(printable, (ours.name, theirs.version, ours.version))
-            self._unlike("other-version", f"The receipt has {name} {wanted}, and this run {found}.")
-
-    def _hashes_for(self, file: File) -> set[str]:
-        """Several, where folders away from the script hold files of one name."""
-        places = (file.beside_script, not file.beside_script)
-        return next(filter(None, (self._files.get((file.name, beside)) for beside in places)), set())
-
-    def _see_file(self, ours: File) -> None:
-        self._read.append(ours)
-        if (known := self._hashes_for(ours)) and ours.sha256 not in known:
-            self._add("changed-file", f"The file {printable(ours.name)} is not the one in the receipt.")
-
-    def file_notes(self) -> list[Finding]:
-        """Where the receipt's list of files is not this run's. A cache or a leftover can do that honestly."""
-        notes, theirs = [], list(self.reference.each(File))
-        unnamed = [file.name for file in self._read if not self._hashes_for(file)]
-        read = {file.sha256 for file in self._read}
-        unread = [file.name for file in theirs if file.sha256 not in read]
-        if unnamed and len(theirs) < limits.RECEIPT_FILES:
-            message = f"This run read {listed(unnamed)}, which the receipt does not name."
-            notes.append(Finding("unnamed-file", message))
-        if unread and self._to_the_end and verdict_of(self.findings) is Verdict.PASS:
-            message = f"The receipt names {listed(unread)}, which this run did not read."
-            notes.append(Finding("unread-file", message))
-        return notes
+    def _see_fed(self, ours: bytes, theirs: bytes, when: str) -> None:
+        if ours and theirs and ours != theirs and self._unnamed is None:
+            self._unnamed = doubt("other-inputs", f"By {when}, {_UNNAMED}.")
 
     def _see_step(self, ours: Step) -> None:
         theirs, end = self.reference.steps.get(ours.number), self.reference.end
+        self._see_fed(ours.fed, theirs.fed if theirs else b"", f"step {ours.number}")
         if end and end.whole and ours.number > end.steps:
             self._differ(end.steps + 1, f"The receipt's run ends at step {end.steps}, and this one goes on.")
         elif theirs and theirs.root == ours.root:
@@ -194,31 +194,101 @@ class Judge:
 
     def _see_end(self, ours: End) -> None:
         theirs, last = self.reference.end, self.reference.last_step
-        if ours.whole and ours.steps < last:
+        if theirs and self._asked and self._asked < min(ours.steps, last):
+            self._see_part(True)
+        elif ours.whole and ours.steps < last:
             self._differ(ours.steps + 1, f"This run ends at step {ours.steps}, and the receipt's goes on.")
         elif theirs and theirs.whole and ours.steps > last:  # The steps beyond may not be hashed ones.
             self._differ(last + 1, f"The receipt's run ends at step {last}, and this one goes on.")
         elif theirs is None:
             self._add("broke-off", f"The receipt's run broke off after step {last}.", Verdict.INCONCLUSIVE)
-        elif (ours.steps, ours.whole) != (theirs.steps, theirs.whole):
-            message = f"Only steps up to {self.agreed_steps} were compared, and not the final weights."
+        elif (ours.steps, ours.whole) == (theirs.steps, theirs.whole):
+            self._see_like_end(ours, theirs)
+        elif verdict_of(self.findings) is Verdict.PASS:  # Otherwise that is why this run was stopped.
+            self._see_part(self._asked == min(ours.steps, last))
+            if last <= ours.steps and not self._confirms_weights(ours, theirs):
+                message = f"The receipt's final weights could not be held to its step {last}; replay it."
+                self._add("untied-weights", message, Verdict.INCONCLUSIVE)
+
+    def _see_part(self, asked: bool) -> None:
+        message = f"Only steps up to {self.agreed_steps} were compared, and not the rest of the run."
+        if asked:
             self._add("partial", message, Verdict.PASS)
-        elif ours.models != theirs.models:
+        else:
+            advice = f"If that part is enough, give `compare` --steps {self.agreed_steps}."
+            self._add("partial", f"{message} {advice}", Verdict.INCONCLUSIVE)
+
+    def _confirms_weights(self, ours: End, theirs: End) -> bool:
+        """Of a receipt that ends within the part that was compared."""
+        if ours.steps == theirs.steps:
+            return ours.models == theirs.models
+        # The root stands for the digests in their order, and not for their names.
+        named_alike = (
+            tuple(self._names) == self.reference.names
+            and _layout(theirs) == _layout(ours)[: len(theirs.models)]
+        )
+        tied = bool(theirs.state) and self.agreed_steps == theirs.steps and named_alike
+        return tied or self._believed
+
+    def _see_like_end(self, ours: End, theirs: End) -> None:
+        self._see_fed(ours.fed, theirs.fed, "the end")
+        self.to_the_end = True
+        if ours.models != theirs.models:
             weights = [{*itertools.chain(*end.models)} for end in (ours, theirs)]
             self._tensors = sorted({name for weight in weights[0] ^ weights[1] for name in weight.names})
             self._differ(ours.steps, f"The final weights differ, in {listed(self._tensors)}.")
+            return
+        self.agreed_steps = ours.steps
+        self._see_saved_weights(ours.steps)
+        if not theirs.whole:
+            asked = self._asked == theirs.steps or (self._believed and self._asked is None)
+            self.findings.append(stopped(theirs.steps, asked))
+
+    def _see_saved_weights(self, step: int) -> None:
+        """Only those of the last step can pass for final weights, so only they are held."""
+        sides = self.files.outputs, self.reference.outputs
+        noted = [each.weights if each else None for each in sides]
+        ours, theirs = ([each for each in side or () if each.step >= step] for side in noted)
+        if all(each in ours for each in theirs) or (noted[0] is None and self._believed):
+            return
+        if len(ours) == len(theirs):
+            self._differ(step, "The weights that the script saves at its end differ, or their config does.")
         else:
-            self.agreed_steps, self._to_the_end = ours.steps, True
+            message = "The receipt notes a file of weights, saved at its end, that this run does not."
+            self._add("other-outputs", message, Verdict.INCONCLUSIVE)
+
+    def _doubts(self) -> Iterator[Finding]:
+        yield from self._surroundings.doubts()
+        yield from self.files.doubts()
+        # Other arguments are cause enough, and are no accident.
+        if self._unnamed and not self._other_arguments:
+            yield self._unnamed
+        if self.is_old and not self._other_arguments:
+            message = "The receipt is of 0.1.0, which neither pinned nor noted a run's surroundings"
+            yield doubt("other-environment", f"{message}, such as Python's hash seed.")
+
+    def blamed(self, code: str, message: str) -> list[Finding]:
+        """A difference accuses only if the runs were asked the same. Otherwise the rest is named too."""
+        doubts = [*self._doubts()]
+        return [
+            Finding(code, message, Verdict.FAIL if self._alike and not doubts else Verdict.INCONCLUSIVE),
+            *doubts,
+        ]
 
     def _differ(self, step: int, message: str) -> None:
         self._difference = step
-        self._add("step-differs", message, self._blame)
+        self.findings += self.blamed("step-differs", message)
+
+    def so_far(self) -> tuple[Finding, ...]:
+        differs = self._difference is not None or verdict_of(self.findings) is Verdict.FAIL
+        unnamed = [self._unnamed] if self._unnamed and not differs else []
+        return tuple(
+            dict.fromkeys([*self.findings, *self.files.findings(self.to_the_end, differs), *unnamed])
+        )
 
     def result(self, simulated: bool = False) -> Comparison:
-        findings = [*self.findings, *self.file_notes()]
-        if self._to_the_end and self.reference.end and not self.reference.end.whole:
-            findings.append(stopped(self.agreed_steps))
-        if verdict_of(findings) is Verdict.PASS and not (self._ended and self.agreed_steps):
+        findings = [*self.so_far()]
+        if verdict_of(findings) is Verdict.PASS and not (self.end and self.agreed_steps):
             message = f"The runs can be compared only up to step {self.agreed_steps}."
             findings.append(Finding("broke-off", message, Verdict.INCONCLUSIVE))
         return Comparison(
@@ -231,19 +301,3 @@ class Judge:
             tensors=tuple(self._tensors),
             operator=self._operator,
         )
-
-
-def compare_receipts(first: Log, second: Log) -> Comparison:
-    judge, run = Judge(Receipt(first)), Receipt(second)
-    for event in run.events:
-        judge.see(event)
-    # Both runs are done, so what would have stopped one early only explains how they compare.
-    judge.findings = [Finding(f.code, f.message) if f.verdict is Verdict.ERROR else f for f in judge.findings]
-    origin = run.setup.origin
-    if run.setup.against == judge.reference.root:
-        judge.findings.append(
-            Finding("bound", "The second run names the first's root, so it was made after it.")
-        )
-    if origin == judge.reference.setup.origin:
-        judge.findings.append(Finding("same-origin", f"Both receipts were {origin}."))
-    return judge.result(run.simulated)

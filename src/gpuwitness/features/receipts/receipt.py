@@ -1,6 +1,7 @@
 """What a receipt holds, and what it comes to when read alone."""
 
 import base64
+import hashlib
 import itertools
 import shlex
 from collections.abc import Iterator, Sequence
@@ -18,18 +19,13 @@ from gpuwitness.evidence.checkpoint import Chain
 from gpuwitness.evidence.entries import Altered, Hash
 from gpuwitness.evidence.kinds import Kind, Log
 from gpuwitness.evidence.record import open_record
+from gpuwitness.features.receipts.arguments import split
+from gpuwitness.runtime.digests import DIGEST_BYTES
 
-ARITHMETIC = 2
-"""Goes up with any change to the bits of an operator, to the state's naming, or to its hashing."""
-TORCH_VERSIONS = ("2.11", "2.13")
-"""Tested to give the same receipts, and so counted as one."""
-PROFILES = ("ampere", "ada", "hopper", "blackwell")
+ALL_VARIABLES = "*"
+"""Stands for a script's going through its whole environment."""
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
-
-
-def minor_version(version: str) -> str:
-    return ".".join(version.split(".")[:2])
 
 
 def _next_hashed(step: int) -> int:
@@ -51,17 +47,27 @@ class Setup(msgspec.Struct, frozen=True):
     script: str
     script_sha256: Hash
     arguments: tuple[str, ...]
+    """With `<secret:NAME>` for each secret, and `<home>` for the user's home."""
     against: Hash | None = None
     """The root of the receipt that this run was held to as it went."""
 
 
-class File(msgspec.Struct, frozen=True):
+class File(msgspec.Struct, frozen=True, omit_defaults=True):
     """A local module or a data file that the script read."""
 
     name: str
     sha256: Hash
     beside_script: bool
     """If so, the name is a path from the script's folder."""
+    kind: Literal["script", "worker", "made"] = "script"
+    """`worker` if another thread or process read it first, and `made` if it was not there at the start."""
+
+
+class Variable(msgspec.Struct, frozen=True):
+    """An environment variable that the script read. Even a hash would give most values away."""
+
+    name: str
+    is_set: bool
 
 
 class Library(msgspec.Struct, frozen=True):
@@ -90,6 +96,8 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
     root: Hash
     locator: bytes
     tags: bytes = b""
+    fed: bytes = b""
+    """Binds the inputs so far that have no name. Receipts of 0.1.0 lack it."""
 
 
 class Saved(msgspec.Struct, frozen=True):
@@ -105,7 +113,37 @@ class Weight(msgspec.Struct, frozen=True):
     digest: Hash
 
 
-class End(msgspec.Struct, frozen=True):
+class Made(msgspec.Struct, frozen=True):
+    """A file or folder that the run made, by its path from the script's folder or else the working one."""
+
+    name: str
+    beside_script: bool
+
+
+class Rewritten(Made, frozen=True):
+    """An input that the run went on to change, such as a log."""
+
+    size: Count
+    """When it was read."""
+
+
+class SavedWeights(msgspec.Struct, frozen=True):
+    """A safetensors file, or the shards of one, that the run wrote after this many steps."""
+
+    step: Count
+    digest: Hash
+    configs: dict[str, Hash]
+    """The digest of each config that the run wrote beside it, by the config's name."""
+
+
+class Outputs(msgspec.Struct, frozen=True):
+    made: tuple[Made, ...]
+    rewritten: tuple[Rewritten, ...]
+    weights: tuple[SavedWeights, ...] | None
+    """None in a run that is held to a receipt of 0.1.0, which could confirm none."""
+
+
+class End(msgspec.Struct, frozen=True, omit_defaults=True):
     steps: Count
     whole: bool
     """False if --steps or a departure stopped the script."""
@@ -114,17 +152,22 @@ class End(msgspec.Struct, frozen=True):
     """Of products on `stock` and on `pinned` kernels, and of `attention`, which is pinned."""
     operators: dict[str, str]
     """Each operator of the device: `exact`, `pinned`, or `recovered` where a stock kernel could be used."""
+    fed: bytes = b""
+    state: bytes = b""
+    """Of a stopped run: the digests that make up its last step's root, among which are those of `models`."""
 
 
-Event = Setup | File | Library | Names | Trace | Step | Saved | End | Finding
+Event = Setup | File | Library | Variable | Names | Trace | Step | Saved | Outputs | End | Finding
 EVENTS: dict[str, Any] = {
     "setup": Setup,
     "file": File,
     "library": Library,
+    "variable": Variable,
     "names": Names,
     "trace": Trace,
     "step": Step,
     "saved": Saved,
+    "outputs": Outputs,
     "end": End,
     "departure": Finding,
 }
@@ -145,11 +188,18 @@ class Receipt:
                 self.events.append(entry.read(EVENTS[entry.name]))
         if not self.events or not isinstance(self.events[0], Setup):
             raise Altered("bad-entry", "The receipt does not begin with its setup.")
-        self.setup = self.events[0]
+        self.arguments = self.events[0].arguments
+        """To be run, and never shown: a receipt of 0.1.0 may have secrets in them."""
+        if sum(map(len, self.arguments)) + len(self.arguments) > limits.RECEIPT_ARGUMENT_CHARS:
+            raise WitnessError("too-large", "The receipt's arguments are too long for any command.")
+        self.setup = self.events[0] = msgspec.structs.replace(
+            self.events[0], arguments=split(self.arguments)[0]
+        )
         self.root = base64.b64decode(chain.head().root).hex()
         self.simulated = log.simulated
         self.steps: dict[int, Step] = {step.number: step for step in self.each(Step)}
         self.end: End | None = next(self.each(End), None)
+        self.outputs: Outputs | None = next(self.each(Outputs), None)
         self.last_step = self.end.steps if self.end else max(self.steps, default=0)
         if fault := next(self._faults(), None):
             raise Altered("bad-entry", f"The receipt {fault}, so no run wrote it as it stands.")
@@ -159,6 +209,8 @@ class Receipt:
         run = [event for event in self.events[1:] if not isinstance(event, Finding)]
         if any(isinstance(event, Setup) for event in run):
             yield "has two setups"
+        if sum(isinstance(event, Outputs) for event in run) > 1:
+            yield "has two lists of outputs"
         if self.end and run[-1] is not self.end:
             yield "goes on after its end"
         numbers = [0, *(step.number for step in self.each(Step))]
@@ -172,11 +224,44 @@ class Receipt:
             yield "has its saved states out of order"
         files = list(self.each(File))
         beside = [file.name for file in files if file.beside_script]
-        if len(files) > limits.RECEIPT_FILES or len({*beside}) < len(beside):
+        if len(files) > limits.RECEIPT_FILES + 2 * limits.RECEIPT_OTHER_FILES or len({*beside}) < len(beside):
             yield "names a file twice, or too many files"
+        if self.outputs and (
+            len(self.outputs.made) > limits.RECEIPT_OTHER_FILES or len(self.outputs.rewritten) > len(files)
+        ):
+            yield "has too many outputs"
+        if self.end and self.end.state and not is_tied(self.end, self.steps.get(self.last_step), self.names):
+            yield "ends with other weights than those of its last step"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the state at the last step."""
+        last = [*self.each(Names)][-1:]
+        return last[0].tensors if last else ()
+
+    @property
+    def is_old(self) -> bool:
+        """Whether it lacks, as those of 0.1.0 do, the inputs that have no name and the run's surroundings."""
+        return not all(each.fed for each in self.each(Step | End))
 
     def each(self, shape: Any) -> Iterator[Any]:
         return (event for event in self.events if isinstance(event, shape))
+
+
+def is_tied(end: End, step: Step | None, names: Sequence[str]) -> bool:
+    """Whether `end.state` shows its final weights to be those that this step's root stands for."""
+    if not step or hashlib.sha256(end.state).hexdigest() != step.root:
+        return False
+    found = [end.state[at : at + DIGEST_BYTES].hex() for at in range(0, len(end.state), DIGEST_BYTES)]
+    state, earlier = dict(zip(names, found, strict=False)), set[str]()
+    for number, model in enumerate(end.models):
+        for weight in model:
+            held = state.get(f"model {number + 1}: " * (number > 0) + "".join(weight.names[:1]))
+            # A weight that two models share is in the state once.
+            if held != weight.digest and (held or weight.digest not in earlier):
+                return False
+        earlier |= {weight.digest for weight in model}
+    return len(state) == len(found) == len(names)
 
 
 def read_receipt(path: str | PathLike[str]) -> Receipt:
@@ -202,8 +287,16 @@ def shown(script: str, arguments: Sequence[str]) -> str:
     return printable(shlex.join([script, *arguments]), limits.COMMAND_CHARS)
 
 
-def stopped(step: int) -> Finding:
-    return Finding("stopped", f"The receipt's run was stopped at step {step}, before its script had ended.")
+def stopped(step: int, asked: bool = True) -> Finding:
+    """Whoever stops a run chooses how little of it is shown, so the reader must have `asked` for it."""
+    message = f"The receipt's run was stopped at step {step}, before its script had ended."
+    if asked:
+        return Finding("stopped", message)
+    return Finding("stopped", f"{message} If that part is enough, give --steps {step}.", Verdict.INCONCLUSIVE)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(printable, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def decide(log: Log, policy: Policy) -> ReceiptResult:

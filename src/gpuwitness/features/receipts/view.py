@@ -6,8 +6,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gpuwitness.core.text import printable
-from gpuwitness.features.receipts.judge import Comparison, listed
-from gpuwitness.features.receipts.receipt import ReceiptResult, shown
+from gpuwitness.features.receipts.judge import Comparison
+from gpuwitness.features.receipts.receipt import ReceiptResult, listed, shown
 from gpuwitness.features.receipts.segments.audit import Audit
 from gpuwitness.views.terminal import details
 

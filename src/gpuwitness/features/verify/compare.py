@@ -1,22 +1,15 @@
-"""Holds two records of one kind to each other, and a receipt to a file of weights."""
+"""Holds two records of one kind to each other."""
 
-import pkgutil
+import inspect
 from os import PathLike
-from pathlib import Path
-
-import msgspec
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
-from gpuwitness.core.verdict import Result, Verdict, worst
+from gpuwitness.core.verdict import Result, Verdict
 from gpuwitness.evidence.entries import Altered
 from gpuwitness.evidence.record import Record, open_record
-
-# One line a kind: its name, and "module:function" of two logs.
-COMPARISONS = {
-    "bench": "gpuwitness.features.verify.benchmarks:compare_benchmarks",
-    "receipt": "gpuwitness.features.receipts.judge:compare_receipts",
-}
+from gpuwitness.evidence.trust import Keys, Trust
+from gpuwitness.features import comparable_kinds, comparison_of
 
 
 def _opened(path: str | PathLike[str]) -> Record:
@@ -26,27 +19,30 @@ def _opened(path: str | PathLike[str]) -> Record:
         raise Altered(error.code, f"{path}: {error.message}") from None
 
 
-def compare(first: str | PathLike[str], second: str | PathLike[str]) -> Result:
-    """An altered record gives a result whose verdict is `fail`. Who signed each is for `verify` to say."""
+def compare(
+    first: str | PathLike[str], second: str | PathLike[str], *, steps: int | None = None, key: Keys = None
+) -> Result:
+    """An altered record gives a result whose verdict is `fail`.
+
+    `key` names signers whom the reader trusts, beside themselves. `steps` asks for a part of two runs.
+    """
+    if steps is not None and steps < 1:
+        raise WitnessError("bad-usage", f"--steps is 1 or more, not {steps}.")
+    trust = Trust.of(key)
     try:
         with _opened(first) as one, _opened(second) as other:
-            if one.kind != other.kind or one.kind not in COMPARISONS:
+            comparison = comparison_of(one.kind)
+            if one.kind != other.kind or comparison is None:
                 raise WitnessError(
                     "not-comparable",
                     f"These are records of the kinds {printable(one.kind)} and {printable(other.kind)}; "
-                    f"give two of one kind among: {', '.join(COMPARISONS)}.",
+                    f"give two of one kind among: {', '.join(comparable_kinds())}.",
                 )
-            result: Result = pkgutil.resolve_name(COMPARISONS[one.kind])(one, other)
-            return result
+            # Comparing steps is redoing the work, so there one believed run can vouch for the other.
+            if "steps" in inspect.signature(comparison).parameters:
+                return comparison(one, other, trust, steps=steps)
+            if steps is not None:
+                raise WitnessError("bad-usage", f"A {one.kind} record has no steps; leave out --steps.")
+            return trust.applied(comparison(one, other, trust), one, other)
     except Altered as error:
         return Result(verdict=Verdict.FAIL, findings=(error.finding,))
-
-
-def with_weights(result: Result, record: Record, weights: str | PathLike[str]) -> Result:
-    """Adds to the result of verifying a receipt whether a safetensors file holds its final weights."""
-    from gpuwitness.features.receipts.receipt import Receipt
-    from gpuwitness.features.receipts.weights import check_weights
-
-    finding = check_weights(Receipt(record), Path(weights))
-    verdict = worst([result.verdict, finding.verdict])
-    return msgspec.structs.replace(result, verdict=verdict, findings=(finding, *result.findings))

@@ -19,7 +19,6 @@ from gpuwitness.evidence.kinds import Kind
 from gpuwitness.evidence.record import Record, open_record
 from gpuwitness.evidence.trust import Keys, Trust
 from gpuwitness.features import kind_named, weights_check_of
-from gpuwitness.features.verify.compare import with_weights
 
 # Work that was counted may read what it works on, such as one matrix in many products.
 _READ_BYTES_A_S = 256 * limits.MIB
@@ -76,9 +75,9 @@ def verify(
 
 
 def _with_weights(result: Result, record: Record, weights: str | PathLike[str]) -> Result:
-    if record.kind != "receipt" and weights_check_of(record.kind) is None:
+    if (check := weights_check_of(record.kind)) is None:
         raise WitnessError("not-a-receipt", f"{record.path} holds no weights; --weights goes with a receipt.")
-    return (weights_check_of(record.kind) or with_weights)(result, record, weights)
+    return check(result, record, weights)
 
 
 def _limit_work(record: Record, kind: Kind) -> None:

@@ -2,6 +2,7 @@
 
 from gpuwitness.runtime.process.caller import run
 from gpuwitness.runtime.process.file_view import protected
+from gpuwitness.runtime.process.keeping import Keeping
 from gpuwitness.runtime.process.messages import Callback
 
-__all__ = ["Callback", "protected", "run"]
+__all__ = ["Callback", "Keeping", "protected", "run"]

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.runtime.process import file_view
+from gpuwitness.runtime.process.keeping import Keeping
 from gpuwitness.runtime.process.messages import Call, Order, Outcome, outcome_of, pack
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ def run(
     *args: Any,
     protect: bool = False,
     writable: Sequence[str | os.PathLike[str]] = (),
+    keeping: Keeping | None = None,
     hash_seed: str = "0",
     environment: Mapping[str, str] | None = None,
 ) -> T:
@@ -41,7 +43,7 @@ def run(
 
     With `protect`, the job and its children write to a private view of the files, which is then thrown away.
     Only devices and what is inside the `writable` folders are real. This guards against accidents. It is no
-    sandbox for a hostile script.
+    sandbox for a hostile script. `keeping` is given what a job that returns has written.
     """
     if stays_here(protect, hash_seed, environment):
         return function(*args)
@@ -63,6 +65,8 @@ def run(
             order = Order(sys.path, sys.argv, scratch and str(scratch), folders, job)
             outcome = _serve(child, ours, order, callbacks)
             status = child.wait()
+        if keeping and scratch and outcome and outcome.error is None:
+            keeping.take(scratch / "files")
     if outcome is None:
         raise KeyboardInterrupt if interrupts or status == -signal.SIGINT else _crash(status)
     result: T = outcome.unwrap()

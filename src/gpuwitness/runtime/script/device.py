@@ -20,8 +20,11 @@ class Used(NamedTuple):
 
 
 class Device(Protocol):
-    def entered(self) -> AbstractContextManager[object]:
-        """Holds for one run of a script. The other members are for use inside it."""
+    def entered(self, in_worker: Callable[[], None] | None = None) -> AbstractContextManager[object]:
+        """Holds for one run of a script. The other members are for use inside it.
+
+        `in_worker` pickles, and is called as each of the script's worker processes starts.
+        """
 
     def aside(self) -> AbstractContextManager[object]:
         """For the observer's own work on tensors, between the script's operators."""
@@ -31,6 +34,9 @@ class Device(Protocol):
 
     def watch(self, watcher: Watcher | None) -> None:
         """None ends the watching."""
+
+    def watch_uploads(self, watcher: Callable[[Tensor], None]) -> None:
+        """It is told, aside, of each tensor of the host that the script sends to the device."""
 
     @property
     def refusal(self) -> WitnessError | None:

@@ -1,7 +1,6 @@
 """Runs a script's text in this process, as `python script` would."""
 
 import os
-import random
 import runpy
 import sys
 import traceback
@@ -10,12 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
-import torch
-
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.refusal import Refusal
 from gpuwitness.core.text import printable
+from gpuwitness.runtime.pins.workers import seed_globals
 
 
 class Stop(BaseException):
@@ -33,7 +30,7 @@ def run_main(
     What it raises becomes a WitnessError that says after how many `steps`, unless a `refusal` caused it.
     """
     try:
-        with _as_main(path, arguments):
+        with _as_main(path, arguments), _ending_children():
             runpy.run_path(str(path), run_name="__main__")
     except Stop:
         return False
@@ -46,9 +43,29 @@ def run_main(
 
 
 @contextmanager
+def _ending_children() -> Iterator[None]:
+    """A child of `os.fork` that comes to the script's end must not go on to do its parent's work too."""
+    process, status = os.getpid(), 1
+    try:
+        yield
+        status = 0
+    except SystemExit as end:
+        status = end.code if isinstance(end.code, int) else int(end.code is not None)
+        raise
+    except Exception:
+        if os.getpid() != process:
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != process:
+            sys.stderr.flush()
+            os._exit(status)
+
+
+@contextmanager
 def _as_main(path: Path, arguments: Sequence[str]) -> Iterator[None]:
     """As `python script` would have it, but seeded, in case the script is not, and printing to stderr."""
-    random.seed(0), np.random.seed(0), torch.manual_seed(0)  # type: ignore[func-returns-value,no-untyped-call,unused-ignore]
+    seed_globals()
     before = set(sys.modules)
     # Its children and its native code print to the descriptor.
     sys.stdout.flush()

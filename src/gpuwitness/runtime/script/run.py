@@ -1,6 +1,6 @@
 """One run of a script on a device, step by step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +13,11 @@ from gpuwitness.runtime.script.steps import Steps
 
 
 class Observer(Protocol):
-    """Each of these is called with the device entered, and may raise Stop."""
+    """Each method is called with the device entered, and may raise Stop."""
+
+    @property
+    def in_worker(self) -> Callable[[], None] | None:
+        """As `Device.entered` takes it."""
 
     def watching(self) -> AbstractContextManager[object]:
         """Holds while the script runs."""
@@ -45,7 +49,7 @@ def run_script(
         if stopped:
             raise Stop
 
-    with device.entered(), steps(stepped):
+    with device.entered(observer.in_worker), steps(stepped):
         whole = False
         try:
             with observer.watching():

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import gpuwitness
 from gpuwitness.cli.commands import app
 from gpuwitness.features.receipts.receipt import Saved, read_receipt
-from gpuwitness.features.receipts.segments import resume, sampling, store
+from gpuwitness.features.receipts.segments import cluster, resume, sampling, store
 from gpuwitness.runtime.backends.cpu import Cpu
 
 # Much of its state is in no state_dict: a rate that follows the loss, the scaler, a running mean, the
@@ -39,7 +39,7 @@ for step in range(1, 9):
     mean = mean.lerp(out.detach().mean(0), 0.1)
     scaler.scale(loss).backward()
     seen = loss.item()
-    exec(os.environ.get("FAULT", ""))
+    exec(os.environ._data.get(b"FAULT", ""))
     schedule.step(seen)
     scaler.step(optimizer)
     scaler.update()
@@ -69,7 +69,7 @@ def folder(honest, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def products(monkeypatch):
+def products(monkeypatch, in_process):
     """Grows by two with each step that is really computed."""
     calls, chain = [], Cpu.chain
     monkeypatch.setattr(Cpu, "chain", lambda *arguments: calls.append(chain(*arguments)))
@@ -151,11 +151,6 @@ def test_states_can_be_read_by_whoever_can_read_their_folder():
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {folder.stat().st_mode & 0o666}
 
 
-def test_states_of_the_first_format_still_pass():
-    result = replay("--segments", 2, name=Path(__file__).with_name("samples") / "version-1.gwr")
-    assert (result["verdict"], len(result["segments"])) == ("pass", 2)
-
-
 def test_a_frozen_weight_is_saved_once():
     sizes = [[x.size for x in load_file(f"run.gwr.states/state-{n}.safetensors").values()] for n in (2, 4)]
     assert [each.count(128 * 8 * 4) for each in sizes] == [1, 0]
@@ -182,14 +177,14 @@ def test_forged_step_is_caught_and_placed(step):
     assert (result["verdict"], result["first_difference"], result["tensors"]) == ("fail", step, ["2.weight"])
 
 
-def test_forged_state_is_caught_though_its_step_is_not_hashed(monkeypatch):
+def test_forged_state_is_caught_though_its_step_is_not_hashed(monkeypatch, in_process):
     monkeypatch.setattr("gpuwitness.features.receipts.receipt._next_hashed", lambda step: 1000)
     result = segment(2, name=forge(FLIP.format(4)))
     assert (result["verdict"], result["first_difference"], result["tensors"]) == ("fail", 4, ["2.weight"])
     assert result["findings"][0]["code"] == "state-differs"
 
 
-def test_run_cut_short_cannot_pass_as_whole(monkeypatch):
+def test_run_cut_short_cannot_pass_as_whole(monkeypatch, in_process):
     monkeypatch.setattr(
         "gpuwitness.features.receipts.receipt._next_hashed", lambda step: step + 1 if step < 7 else 1000
     )
@@ -202,7 +197,7 @@ def test_forgery_outside_the_weights_cannot_pass():
     assert (result["verdict"], "not what came from aten.lerp" in result["said"]) == ("inconclusive", True)
 
 
-def test_a_forged_read_cannot_pass_its_own_segment(monkeypatch):
+def test_a_forged_read_cannot_pass_its_own_segment(monkeypatch, in_process):
     from gpuwitness.features.receipts.segments.io_tape import IoTape
 
     passing = IoTape._pass
@@ -305,7 +300,7 @@ def test_prediction_starts_again_if_its_data_changed(products):
     assert read_receipt("again.gwr").end == read_receipt("run.gwr").end
 
 
-def test_prediction_starts_again_if_its_state_is_damaged():
+def test_prediction_starts_again_if_its_state_is_damaged(in_process):
     interrupted(predict)
     for path in Path(os.environ["GPUWITNESS_HOME"]).glob("resume/*/state-*"):
         path.write_bytes(b"")
@@ -313,7 +308,7 @@ def test_prediction_starts_again_if_its_state_is_damaged():
     assert read_receipt("again.gwr").end == read_receipt("run.gwr").end
 
 
-def test_a_full_disk_costs_a_prediction_only_its_resuming(monkeypatch):
+def test_a_full_disk_costs_a_prediction_only_its_resuming(monkeypatch, in_process):
     def full(*_):
         tries.append(1)
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -340,10 +335,15 @@ def test_interrupted_replay_resumes(products, segments, steps_left):
 def test_a_killed_worker_loses_nothing(monkeypatch):
     """The first process dies, and the forgery is still found."""
     pytest.importorskip("distributed")
-    name = forge(FLIP.format(4))
-    monkeypatch.setenv("FAULT", "if not os.path.exists('died'): open('died', 'w').close(); os._exit(9)")
+    name, tries, redo = forge(FLIP.format(4)), [], cluster.redo_apart
+
+    def dying_once(order, done, on_step, environment):
+        tries.append(order)
+        redo(order, done, on_step, environment | {"FAULT": "os._exit(9)" * (len(tries) == 1)})
+
+    monkeypatch.setattr(cluster, "redo_apart", dying_once)
     result = segment(2, "--jobs", 2, name=name)
-    assert (result["verdict"], result["first_difference"], Path("died").exists()) == ("fail", 4, True)
+    assert (result["verdict"], result["first_difference"], len(tries)) == ("fail", 4, 2)
 
 
 def test_bad_cluster_address_is_named():

@@ -1,7 +1,6 @@
 """replay --segments: picks segments, has them redone here or on a cluster, and says what that shows."""
 
 import secrets
-from contextlib import chdir
 from pathlib import Path
 
 import msgspec
@@ -10,9 +9,10 @@ from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.progress import Progress
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.features.receipts.cost import cost_of_steps
-from gpuwitness.features.receipts.inputs import sha256_of
-from gpuwitness.features.receipts.receipt import Receipt, stopped
+from gpuwitness.features.receipts.files import sha256_of
+from gpuwitness.features.receipts.receipt import Receipt
 from gpuwitness.features.receipts.segments import sampling
+from gpuwitness.features.receipts.segments.apart import redo_apart
 from gpuwitness.features.receipts.segments.orders import Order, Segment, states_of
 from gpuwitness.features.receipts.segments.resume_folder import ResumeFolder
 
@@ -55,9 +55,9 @@ def audit(
     ends = dict(zip(starts, [*starts[1:], receipt.last_step], strict=True))
     # The seed stands until the receipt passes. Otherwise an author who withheld a state, or made a forged
     # segment `inconclusive`, would be dealt new picks at each try.
-    with ResumeFolder("segments", receipt.root, sha256_of(Path(order.script)), seed) as desk:
-        notes = desk.read(_Notes) or _Notes(secrets.token_hex(16) if seed is None else seed, [])
-        desk.write(notes)
+    with ResumeFolder("segments", receipt.root, sha256_of(Path(order.script)), seed) as resuming:
+        notes = resuming.read(_Notes) or _Notes(secrets.token_hex(16) if seed is None else seed, [])
+        resuming.write(notes)
         picked = sampling.pick(receipt.root, notes.seed, starts, count or len(starts))
         earlier = {segment.first_step - 1: segment for segment in notes.passed}
         segments = [earlier[start] for start in picked if start in earlier]
@@ -69,7 +69,7 @@ def audit(
 
         def done(segment: Segment) -> None:
             segments.append(segment)
-            desk.write(_Notes(notes.seed, [each for each in segments if each.verdict is Verdict.PASS]))
+            resuming.write(_Notes(notes.seed, [each for each in segments if each.verdict is Verdict.PASS]))
             if jobs or cluster:
                 progress(task, len(segments), len(picked))
 
@@ -80,14 +80,11 @@ def audit(
 
             spread(order, jobs and min(jobs, len(left)), cluster, done, progress)
         elif left:
-            from gpuwitness.features.receipts.segments.redo import Pass
-
-            with chdir("."):  # The script may leave it.
-                Pass(order, done, lambda step: progress(task, step, ends[left[-1]])).run()
+            redo_apart(order, done, lambda step: progress(task, step, ends[left[-1]]))
         segments.sort(key=lambda each: each.first_step)
         result = _conclude(receipt, ends, picked, notes.seed, seed is not None, segments)
-        desk.keep = result.verdict is not Verdict.PASS and seed is None
-        desk.write(_Notes(notes.seed, []))
+        resuming.keep = result.verdict is not Verdict.PASS and seed is None
+        resuming.write(_Notes(notes.seed, []))
     return result
 
 
@@ -123,8 +120,6 @@ def _conclude(
             )
             message += " That holds only if the run's author could not guess your seed." * chosen
         findings.append(Finding("sampled", message))
-        if receipt.end and not receipt.end.whole:
-            findings.append(stopped(receipt.last_step))
     first = next((segment for segment in found if segment.first_difference is not None), None)
     return Audit(
         verdict=verdict_of(findings),

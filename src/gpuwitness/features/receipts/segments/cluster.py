@@ -2,14 +2,8 @@
 
 import importlib.util
 import logging
-import os
-import subprocess
-import sys
-import tempfile
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,9 +11,9 @@ import msgspec
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.progress import Progress
-from gpuwitness.core.refusal import Refusal
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding
+from gpuwitness.features.receipts.segments.apart import redo_apart
 from gpuwitness.features.receipts.segments.orders import Order, Segment
 
 
@@ -46,10 +40,10 @@ def spread(
             progress("The cluster has no workers yet; waiting for one", 0, 1)
         # The latest first: they have the most steps to skip.
         orders = [msgspec.structs.replace(order, starts=(start,)) for start in reversed(order.starts)]
-        futures = client.map(redo_apart, list(map(msgspec.json.encode, orders)), retries=2, pure=False)
+        futures = client.map(_redo_on_a_worker, orders, retries=2, pure=False)
         for future in dask.as_completed(futures, loop=client.loop):
             try:
-                answer = msgspec.json.decode(future.result(), type=_Answer)
+                answer: _Answer = future.result()
             except (Exception, dask.CancelledError) as error:
                 message = f"A segment could not be redone ({printable(str(error))}); run this again to go on."
                 raise WitnessError("cluster-failed", message) from None
@@ -75,41 +69,13 @@ def _local_cluster(dask: Any, jobs: int | None) -> Any:
     )
 
 
-def redo_apart(order: bytes) -> bytes:
-    """A worker's task, on one core. If the process dies this raises, and Dask tries again."""
-    with tempfile.TemporaryDirectory() as scratch:
-        answer = Path(scratch) / "answer"
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, order.decode(), answer],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
-        ) as process:
-            process.wait()
-        if not answer.exists():
-            raise ChildProcessError(f"its process ended with status {process.returncode}")
-        return answer.read_bytes()
-
-
-def _die_with_the_worker() -> None:
-    os.read(0, 1)
-    os._exit(1)
-
-
-def _main(text: str, out: Path) -> None:
-    threading.Thread(target=_die_with_the_worker, daemon=True).start()
-    order, answer = msgspec.json.decode(text, type=Order), _Answer([])
+def _redo_on_a_worker(order: Order) -> _Answer:
+    """On one core. If the process dies this raises, and Dask tries again."""
+    answer = _Answer([])
     try:
-        from gpuwitness.features.receipts.segments.redo import Pass
-
-        os.chdir(order.folder)
-        Pass(order, answer.segments.append, lambda step: None).run()
-    except (WitnessError, Refusal) as error:
+        redo_apart(order, answer.segments.append, None, {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
+    except WitnessError as error:
+        if error.code == "script-crashed":
+            raise ChildProcessError(error.message) from None
         answer.error = Finding(error.code, error.message)
-    except OSError as error:
-        answer.error = Finding("missing-file", f"A worker cannot use {error.filename}: {error.strerror}.")
-    out.write_bytes(msgspec.json.encode(answer))
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1], Path(sys.argv[2]))
+    return answer

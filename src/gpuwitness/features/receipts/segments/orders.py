@@ -12,11 +12,18 @@ class Order(msgspec.Struct, frozen=True):
     receipt: str
     root: str
     script: str
+    arguments: tuple[str, ...]
+    """With their secrets."""
+    arithmetic: int
     states: str
     folder: str
     starts: tuple[int, ...]
     """In rising order, the steps after which the segments begin."""
     gpu: bool
+
+    def __repr__(self) -> str:
+        """Dask logs the arguments of a task that fails."""
+        return f"the segments after steps {self.starts} of {self.receipt}"
 
 
 class Segment(msgspec.Struct, frozen=True):

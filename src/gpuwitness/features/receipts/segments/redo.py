@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwitness.arithmetic.designs import MEASURED
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of
-from gpuwitness.features.receipts.inputs import sha256_of
+from gpuwitness.features.receipts.files import sha256_of
 from gpuwitness.features.receipts.judge import Judge
-from gpuwitness.features.receipts.observer import Observer
-from gpuwitness.features.receipts.receipt import ARITHMETIC, End, Event, Saved, read_receipt
+from gpuwitness.features.receipts.observing.observer import Observer
+from gpuwitness.features.receipts.receipt import End, Event, Saved, read_receipt
+from gpuwitness.features.receipts.rewind import rewind
 from gpuwitness.features.receipts.segments.orders import Order, Segment, states_of
 from gpuwitness.features.receipts.segments.stepper import Stepper
 from gpuwitness.features.receipts.segments.store import Halt, Store, unsuited
@@ -29,7 +29,8 @@ class Pass:
         self._receipt = read_receipt(order.receipt)
         if self._receipt.root != order.root:
             raise WitnessError("other-receipt", f"{order.receipt} is not the receipt that was to be audited.")
-        self._judge, self._left = Judge(self._receipt), list(order.starts)
+        # Where the run was stopped is the audit's concern, and no segment's.
+        self._judge, self._left = Judge(self._receipt, believed=True), list(order.starts)
         known = states_of(self._receipt)
         steps = [0, *(saved.step for saved in known), self._receipt.last_step]
         self._ends = dict(zip(steps, steps[1:], strict=False))  # noqa: RUF007
@@ -38,8 +39,9 @@ class Pass:
     def run(self) -> None:
         theirs, script = self._receipt.setup, Path(self._order.script)
         machine = replaying_machine(theirs.profile, self._order.gpu)
+        machine.arithmetic = self._order.arithmetic
         ours = {
-            "arithmetic": ARITHMETIC,
+            "arithmetic": machine.arithmetic,
             "profile": machine.profile,
             "script_sha256": sha256_of(script),
         }
@@ -48,7 +50,8 @@ class Pass:
         try:
             with suppress(Stop):
                 self._see(msgspec.structs.replace(theirs, **ours))
-                observer.run(script, theirs.arguments, None if whole else self._receipt.last_step)
+                rewind(self._receipt, script, [Path(self._order.states)])
+                observer.run(script, self._order.arguments, None if whole else self._receipt.last_step)
         except Halt as halt:
             self._halt(halt)
         except WitnessError as error:
@@ -58,7 +61,10 @@ class Pass:
 
     def _reached(self, saved: Saved) -> None:
         if self._left and saved.step == self._ends[self._left[0]]:
-            self._done(Segment(self._left.pop(0) + 1, saved.step, Verdict.PASS, (*self._judge.file_notes(),)))
+            findings = self._judge.so_far()
+            self._done(Segment(self._left.pop(0) + 1, saved.step, verdict_of(findings), findings))
+            if verdict_of(findings) is not Verdict.PASS:
+                self._left = []
             if not self._left:
                 raise Stop
 
@@ -72,16 +78,15 @@ class Pass:
             raise WitnessError(finding.code, finding.message)
         if finding or isinstance(event, End):
             found = self._judge.result()
-            self._finish(
-                (*self._judge.findings, *self._judge.file_notes()), found.first_difference, found.tensors
-            )
+            findings = tuple(each for each in self._judge.so_far() if each.code != "stopped")
+            self._finish(findings, found.first_difference, found.tensors)
             raise Stop
 
     def _halt(self, halt: Halt) -> None:
-        # As in a whole replay: against a profile known only from published work, the error may be ours.
-        excused = halt.code == "state-differs" and self._receipt.setup.profile not in MEASURED
-        finding = Finding(halt.code, halt.message, Verdict.INCONCLUSIVE if excused else halt.outcome)
-        self._finish((finding,), halt.step, halt.tensors)
+        findings = [Finding(halt.code, halt.message, halt.outcome)]
+        if halt.code == "state-differs":
+            findings = self._judge.blamed(halt.code, halt.message)
+        self._finish(tuple(dict.fromkeys([*findings, *self._judge.so_far()])), halt.step, halt.tensors)
 
     def _finish(self, findings: tuple[Finding, ...], step: int | None, tensors: tuple[str, ...]) -> None:
         if self._left:

@@ -3,14 +3,13 @@
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.progress import Progress
-from gpuwitness.evidence import sealing
 from gpuwitness.features.receipts.receipt import (
     EVENTS,
     NAME_OF,
@@ -19,8 +18,7 @@ from gpuwitness.features.receipts.receipt import (
     Library,
     Names,
     Saved,
-    Setup,
-    read_receipt,
+    Variable,
 )
 from gpuwitness.features.receipts.segments.resume_folder import ResumeFolder
 from gpuwitness.features.receipts.segments.stepper import Stepper
@@ -38,18 +36,20 @@ class _Notes(msgspec.Struct):
 
 
 def _inputs(events: list[Event]) -> set[Event]:
-    return {event for event in events if isinstance(event, File | Library)}
+    """Less the files that workers read ahead or that the run made, which can differ from run to run."""
+    files = {event for event in events if isinstance(event, File) and event.kind == "script"}
+    return {*files, *(event for event in events if isinstance(event, Library | Variable))}
 
 
 class _Attempt:
     """Tells `emit` nothing until the old run's last state is in place, so it can be given up till then."""
 
-    def __init__(self, desk: ResumeFolder, notes: _Notes, emit: Emit, progress: Progress) -> None:
+    def __init__(self, resuming: ResumeFolder, notes: _Notes, emit: Emit, progress: Progress) -> None:
         self._progress = progress
-        self._desk, self._emit, self._states = desk, emit, list(notes.states)
+        self._resuming, self._emit, self._states = resuming, emit, list(notes.states)
         self._earlier: list[Event] = [msgspec.convert(value, EVENTS[name]) for name, value in notes.events]
         self._events: list[Event] = []
-        self._store, self._saved_s = Store(desk.folder), time.monotonic()
+        self._store, self._saved_s = Store(resuming.folder), time.monotonic()
         self._goal = notes.states[-1].step if notes.states else 0
         self.catching_up = self._goal > 0
         self.stepper = Stepper(
@@ -74,14 +74,26 @@ class _Attempt:
             before = (each for each in reversed(self._events) if isinstance(each, Names))
             if event == next(before, None):
                 return
+        if isinstance(event, File) and self._is_repeat(event):
+            return
         self._events.append(event)
         if not self.catching_up:
             self._emit(event)
 
+    def _is_repeat(self, file: File) -> bool:
+        """A worker may read after the state what one had read before it. A receipt names a file once."""
+        files = [each for each in self._events if isinstance(each, File)]
+        if file.beside_script and any((each.name, each.beside_script) == (file.name, True) for each in files):
+            return True
+        return (
+            file.kind != "script"
+            and sum(each.kind == file.kind for each in files) >= limits.RECEIPT_OTHER_FILES
+        )
+
     def _reached(self, saved: Saved) -> None:
         if saved.step > self._goal:
             self._states.append(saved)
-            self._desk.write(_Notes(self._states, [(NAME_OF[type(each)], each) for each in self._events]))
+            self._resuming.write(_Notes(self._states, [(NAME_OF[type(each)], each) for each in self._events]))
             self._store.keep_only_the_last_state()
         elif saved.step == self._goal:
             # It may read more now: what it wrote before the interruption.
@@ -93,10 +105,12 @@ class _Attempt:
         self._saved_s = time.monotonic()
 
 
-def resumed(desk: ResumeFolder, run: Callable[[Stepper, Emit], None], emit: Emit, progress: Progress) -> None:
-    if notes := desk.read(_Notes):
+def resumed(
+    resuming: ResumeFolder, run: Callable[[Stepper, Emit], None], emit: Emit, progress: Progress
+) -> None:
+    if notes := resuming.read(_Notes):
         progress(f"Resuming after step {notes.states[-1].step}", 0, notes.states[-1].step)
-        attempt = _Attempt(desk, notes, emit, progress)
+        attempt = _Attempt(resuming, notes, emit, progress)
         try:
             run(attempt.stepper, attempt.see)
         except WitnessError:
@@ -105,15 +119,5 @@ def resumed(desk: ResumeFolder, run: Callable[[Stepper, Emit], None], emit: Emit
         if not attempt.catching_up:
             return
         progress("The run is no longer the one that was interrupted, so it starts again", 0, 1)
-    attempt = _Attempt(desk, _Notes([], []), emit, progress)
+    attempt = _Attempt(resuming, _Notes([], []), emit, progress)
     run(attempt.stepper, attempt.see)
-
-
-def clear_the_way(desk: ResumeFolder, out: Path, setup: Setup) -> None:
-    """Removes the unfinished receipt that this very run left at `out`, which it is about to write again."""
-    if desk.read(_Notes) is None:
-        return
-    if Path(f"{out}{sealing.SUFFIX}").is_dir():
-        sealing.seal_leftover(out)
-    if out.is_file() and (old := read_receipt(out)).setup == setup and old.end is None:
-        out.unlink()

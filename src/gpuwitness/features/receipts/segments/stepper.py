@@ -8,8 +8,7 @@ import numpy as np
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.verdict import Verdict
-from gpuwitness.features.receipts.judge import listed
-from gpuwitness.features.receipts.receipt import Saved
+from gpuwitness.features.receipts.receipt import Saved, listed
 from gpuwitness.features.receipts.segments.io_tape import IoTape
 from gpuwitness.features.receipts.segments.store import (
     Block,
@@ -54,8 +53,8 @@ class Stepper:
     def attach(self, device: Device, state: State) -> None:
         if not isinstance(device, PinnedDevice):
             raise WitnessError("bad-usage", "States are saved and skipped on the virtual device only.")
-        self._dispatcher, self._state = device.dispatcher, state
-        self._dispatcher.around = self._tape = IoTape(Here.device)
+        self._device, self._dispatcher, self._state = device, device.dispatcher, state
+        device.around = self._tape = IoTape(Here.device)
         self._begin(0)
 
     def _begin(self, step: int) -> None:
@@ -136,14 +135,9 @@ class Stepper:
         except WitnessError as error:
             if error.code != "unwritable" or self._unsaved is None:
                 raise
-            self._dispatcher.around = None  # Or the reads would pile up.
+            self._device.around = None  # Or the reads would pile up.
             self._unsaved(error)
 
 
-def saving(folder: Path, every: int, keep: Callable[[Saved], None]) -> Stepper:
-    try:
-        folder.mkdir()
-    except OSError as error:
-        message = f"Cannot make the folder {folder} ({error.strerror}); name another place with --out."
-        raise WitnessError("unwritable", message) from None
+def saver(folder: Path, every: int, keep: Callable[[Saved], None]) -> Stepper:
     return Stepper(Store(folder), keep, due=lambda step: step % every == 0)

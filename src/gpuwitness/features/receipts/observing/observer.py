@@ -4,22 +4,27 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import msgspec
+import torch
 from torch.optim import Optimizer
 
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.features.receipts import receipt
-from gpuwitness.features.receipts.inputs import Inputs
+from gpuwitness.features.receipts.arguments import split
+from gpuwitness.features.receipts.observing.inputs import Inputs
+from gpuwitness.features.receipts.observing.listener import unheard
 from gpuwitness.features.receipts.receipt import End, Event, Names, Step, Trace, Weight
-from gpuwitness.features.receipts.segments.stepper import Stepper
 from gpuwitness.runtime import digests
-from gpuwitness.runtime.device.dispatch import tensors_in
 from gpuwitness.runtime.script.device import Device
 from gpuwitness.runtime.script.run import run_script
 from gpuwitness.runtime.script.steps import Steps, optimizer_steps
-from gpuwitness.runtime.state import State
+from gpuwitness.runtime.state import State, tensors_in
+
+if TYPE_CHECKING:
+    from gpuwitness.features.receipts.segments.stepper import Stepper
 
 
 def _is_tagged(step: int) -> bool:
@@ -34,25 +39,33 @@ class Observer:
         device: Device,
         emit: Callable[[Event], None],
         on_step: Callable[[int], None],
-        stepper: Stepper | None = None,
+        stepper: "Stepper | None" = None,
     ) -> None:
         self._device, self._emit, self._on_step, self._stepper = device, emit, on_step, stepper
         self._state = State()
         self._names: tuple[str, ...] = ()
         self._calls: list[tuple[str, bytes]] = []
+        self._last: tuple[Step, bytes] | None = None
+        """The step last hashed, and the digests in its root."""
 
     def run(
         self, script: Path, arguments: Sequence[str], most_steps: int | None, steps: Steps = optimizer_steps
     ) -> None:
-        self._script = script
-        run_script(script, arguments, self._device, steps, self, most_steps)
+        self._inputs = Inputs(script, split(arguments)[1], self._emit)
+        with self._inputs.open():
+            run_script(script, arguments, self._device, steps, self, most_steps)
+
+    @property
+    def in_worker(self) -> Callable[[], None]:
+        return self._inputs.listener.enter_worker
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         if self._stepper:
             self._stepper.attach(self._device, self._state)
         self._device.watch(None if self._skipping else self._trace)
-        with self._state.noting_modules(), Inputs(self._script, self._emit).watched():
+        self._device.watch_uploads(lambda x: self._inputs.feed_tensor(x.contiguous()))
+        with self._state.noting_modules(), self._inputs.watched():
             yield
 
     @property
@@ -65,6 +78,15 @@ class Observer:
             self._calls.append((str(op), digest))
 
     def step(self, number: int, optimizer: Optimizer | None, last: bool) -> None:
+        with unheard():  # The receipt and its states are no files of the script's.
+            self._step(number, optimizer, last)
+
+    def _step(self, number: int, optimizer: Optimizer | None, last: bool) -> None:
+        groups = optimizer.param_groups if optimizer else ()
+        # A seed or a rate may follow from the clock, or from Python's own arithmetic.
+        rates = [float(group["lr"]) for group in groups if isinstance(group.get("lr"), float)]
+        self._inputs.feed(repr((torch.initial_seed(), rates)).encode())
+        self._inputs.step(number)
         if optimizer:
             self._state.note_optimizer(optimizer)
         if number == 1 and not self._skipping:
@@ -85,8 +107,12 @@ class Observer:
         if tuple(tensors) != self._names:
             self._names = tuple(tensors)
             self._emit(Names(self._names))
-        root = hashlib.sha256(b"".join(found)).hexdigest()
-        self._emit(Step(number, root, digests.locator(found), digests.tags(found) * _is_tagged(number)))
+        state, tags = b"".join(found), digests.tags(found) * _is_tagged(number)
+        step = Step(
+            number, hashlib.sha256(state).hexdigest(), digests.locator(found), tags, self._inputs.fed()
+        )
+        self._last = step, state
+        self._emit(step)
 
     def end(self, steps: int, whole: bool) -> None:
         if whole and not steps:
@@ -99,4 +125,10 @@ class Observer:
                 )
                 for model in self._state.weights()
             )
-        self._emit(End(steps, whole, models, *self._device.used()))
+        self._emit(self._inputs.outputs())
+        end = End(steps, whole, models, *self._device.used(), self._inputs.fed())
+        if not whole and self._last and self._last[0].number == steps:
+            tied = msgspec.structs.replace(end, state=self._last[1])
+            # A script can change its weights as it is stopped, in a `finally`.
+            end = tied if receipt.is_tied(tied, self._last[0], self._names) else end
+        self._emit(end)

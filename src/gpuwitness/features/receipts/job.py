@@ -1,0 +1,235 @@
+"""One run of a script, in a process of its own: written down, held to a receipt, or both."""
+
+import functools
+import importlib.util
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, chdir, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import msgspec
+
+from gpuwitness.core import limits
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.progress import Progress
+from gpuwitness.core.refusal import Refusal
+from gpuwitness.core.text import printable
+from gpuwitness.core.verdict import Finding, Verdict
+from gpuwitness.cuda import driver
+from gpuwitness.features.receipts import receipt as receipts
+from gpuwitness.features.receipts.arguments import scrubbed, split
+from gpuwitness.features.receipts.cost import cost_of_steps, spoken
+from gpuwitness.features.receipts.files import script_sha256
+from gpuwitness.features.receipts.judge import Judge
+from gpuwitness.features.receipts.receipt import Event, File, Receipt, ReceiptResult, Setup
+from gpuwitness.features.receipts.rewind import is_inside, rewind
+from gpuwitness.features.receipts.segments.resume_folder import ResumeFolder
+from gpuwitness.features.receipts.writing import (
+    Keep,
+    Place,
+    clear_the_way,
+    raise_errors,
+    states_beside,
+    write,
+)
+from gpuwitness.runtime import process
+from gpuwitness.runtime.versions import ARITHMETIC, ARITHMETICS
+
+if TYPE_CHECKING:
+    from gpuwitness.features.receipts.segments.stepper import Stepper
+    from gpuwitness.runtime.backends.machine import Machine
+
+T = TypeVar("T")
+Saving = tuple[Path, int]
+"""A folder of states, and after every how many steps one is kept."""
+_PROGRESS_S = 0.1
+
+
+def require_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise WitnessError("bad-usage", f"--{name.replace('_', '-')} is 1 or more, not {count}.")
+
+
+def require_torch() -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
+        raise WitnessError("no-torch", "Running a script needs torch: `pip install torch safetensors`.")
+
+
+def arithmetic_for(reference: Receipt | None) -> int:
+    """The version of the operators to run beside a receipt. An unknown one is then named as a difference."""
+    theirs = reference.setup.arithmetic if reference else ARITHMETIC
+    return theirs if theirs in ARITHMETICS else ARITHMETIC
+
+
+def apart(work: Callable[[], T], arguments: Sequence[str], arithmetic: int, **how: Any) -> T:
+    """Does `work`, which runs a script with these arguments, as `process.run` does."""
+    # Version 2 did not pin the hash seed, so whoever made a receipt of it may have chosen one.
+    seed = (os.environ.get("PYTHONHASHSEED") or "0") if arithmetic == 2 else "0"
+    return process.run(_in_the_job, work, split(arguments)[1], hash_seed=seed, **how)
+
+
+def _in_the_job(work: Callable[[], T], secrets: dict[str, str]) -> T:
+    try:
+        with chdir("."):  # The script may leave it.
+            return work()
+    except (WitnessError, Refusal) as error:
+        if isinstance(error, WitnessError) and error.verdict is not Verdict.ERROR:
+            raise
+        # It may quote the script, and so what the script was given.
+        failure = WitnessError(error.code, scrubbed(error.message, secrets))
+    raise failure
+
+
+class Job:
+    """`steps` stops the script. `record` and `replay` are for `apart` to call."""
+
+    def __init__(
+        self,
+        script: Place,
+        arguments: Sequence[str],
+        steps: int | None,
+        reference: Receipt | None,
+        progress: Progress,
+    ) -> None:
+        require_counts(steps=steps)
+        if any("\ud800" <= char <= "\udfff" for char in "".join([Path(script).name, *arguments])):
+            raise WitnessError("bad-usage", "A receipt holds a script's name and arguments only in UTF-8.")
+        self._public = split(arguments)[0]
+        if sum(map(len, self._public)) + len(arguments) > limits.RECEIPT_ARGUMENT_CHARS:
+            raise WitnessError("bad-usage", "The script's arguments are too long for a receipt.")
+        self.script, self.arguments = Path(script).resolve(), tuple(arguments)
+        self._steps, self._reference, self._progress = steps, reference, process.Callback(progress)
+        self._total = steps or (reference.last_step if reference else 0)
+        self._task, self._last_s = "Training", 0.0
+        self.arithmetic = arithmetic_for(reference)
+        self._sha256 = script_sha256(self.script)
+        require_torch()
+
+    def apart(self, work: Callable[[], T], **how: Any) -> T:
+        return apart(work, self.arguments, self.arithmetic, **how)
+
+    def resume_folder(self, *task: object) -> ResumeFolder:
+        script = str(self.script), self._sha256, self._public
+        return ResumeFolder(*task, self.arithmetic, *script, str(Path.cwd()), self._steps)
+
+    def predict(self, profile: str, out: Place | None, save_every: int | None) -> ReceiptResult:
+        """The receipt is written by this process, since the script's can change no file."""
+        setup, keeping = self._setup("predicted", profile, "CPU"), None
+        with ExitStack() as stack:
+            resuming = None
+            if save_every is None:
+                resuming = stack.enter_context(self.resume_folder("predict", profile, str(out)))
+                if out:
+                    clear_the_way(resuming, Path(out), setup)
+
+            def run(keep: Keep, path: Path) -> None:
+                nonlocal keeping
+                keeping = process.Keeping(Path(f"{path}.files"))
+                saving = (states_beside(path), save_every) if save_every else None
+                work = functools.partial(self._predict, profile, process.Callback(keep), saving, resuming)
+                writable = [resuming.folder if resuming else states_beside(path)]
+                self.apart(work, protect=True, writable=writable, keeping=keeping)
+
+            result = write(setup, None, out, False, save_every is not None, run)
+        if keeping and keeping.set_aside:
+            names = receipts.listed([str(name) for name in keeping.set_aside])
+            message = f"Left as it was: {names}. What the script wrote in its place is in {keeping.aside}."
+            return msgspec.structs.replace(result, findings=(*result.findings, Finding("set-aside", message)))
+        return result
+
+    def _predict(
+        self, profile: str, keep: Keep, saving: Saving | None, resuming: ResumeFolder | None
+    ) -> None:
+        from gpuwitness.runtime.backends.cpu import Cpu
+
+        self._run(Cpu(profile), None, keep, saving, resuming)
+
+    def record(
+        self, judge: Judge | None, out: Place | None, simulated: bool, save_every: int | None
+    ) -> ReceiptResult:
+        device = driver.devices()[0]
+        from gpuwitness.runtime.backends.cuda import Card
+
+        machine = Card(device)
+
+        def run(keep: Keep, path: Path) -> None:
+            self._run(machine, judge, keep, (states_beside(path), save_every) if save_every else None, None)
+
+        setup = self._setup("recorded", machine.profile, machine.name)
+        return write(setup, judge, out, simulated, save_every is not None, run)
+
+    def replay(self, judge: Judge, gpu: bool, resuming: ResumeFolder) -> Judge:
+        from gpuwitness.runtime.backends.choice import replaying_machine
+
+        machine = replaying_machine(judge.reference.setup.profile, gpu)
+        if not judge.see(self._setup("predicted", machine.profile, machine.name)):
+            cost = "" if gpu else cost_of_steps(judge.reference, self._total)
+            self._progress(f"Redoing {self._total} steps{cost}", 0, self._total)
+            rewind(judge.reference, self.script, [resuming.folder])
+            self._run(machine, judge, lambda event: None, None, resuming)
+        raise_errors(judge)
+        return judge
+
+    def _setup(self, origin: Literal["predicted", "recorded"], profile: str, machine: str) -> Setup:
+        against = self._reference.root if self._reference else None
+        script = self.script.name, self._sha256, self._public
+        return Setup(origin, self.arithmetic, profile, machine, *script, against)
+
+    def _run(
+        self,
+        machine: "Machine",
+        judge: Judge | None,
+        keep: Keep,
+        saving: Saving | None,
+        resuming: ResumeFolder | None,
+    ) -> None:
+        from gpuwitness.features.receipts.observing.observer import Observer
+        from gpuwitness.features.receipts.segments.resume import resumed
+        from gpuwitness.features.receipts.segments.stepper import saver
+        from gpuwitness.runtime.script.main import Stop
+        from gpuwitness.runtime.script.pinned import PinnedDevice
+
+        def emit(event: Event) -> None:
+            keep(event)
+            if judge and judge.see(event):
+                raise Stop
+
+        def attempt(stepper: "Stepper | None", emit: Callable[[Event], None]) -> None:
+            machine.arithmetic = self.arithmetic
+            with chdir("."):
+                observer = Observer(PinnedDevice(machine), emit, self._report, stepper)
+                observer.run(self.script, self.arguments, self._steps)
+
+        self.require_files()
+        with suppress(Stop):
+            if resuming:
+                resumed(resuming, attempt, emit, self._progress)
+            else:
+                attempt(saver(*saving, keep) if saving else None, emit)
+
+    def require_files(self) -> None:
+        if self._reference is None:
+            return
+        # What an earlier run left, and this one rewrites, may not be needed.
+        rewritten = (
+            {each.name for each in self._reference.outputs.rewritten} if self._reference.outputs else ()
+        )
+        for file in self._reference.each(File):
+            needed = file.beside_script and file.kind != "made" and file.name not in rewritten
+            exact = is_inside(file.name) and "\N{REPLACEMENT CHARACTER}" not in file.name
+            if needed and exact and not os.path.exists(self.script.parent / file.name):  # noqa: PTH110  # It never raises.
+                raise WitnessError("missing-file", f"The script needs {printable(file.name)} in its folder.")
+
+    def _report(self, step: int) -> None:
+        """The first step also builds the model, so the second is the one that is timed."""
+        now_s = time.perf_counter()
+        if step > 2 and step != self._total and now_s - self._last_s < _PROGRESS_S:
+            return  # Telling takes a trip to another process.
+        step_s, self._last_s = now_s - self._last_s, now_s
+        if step == 2:
+            rest = f", {spoken(step_s * max(self._total - 2, 0))} to go" if self._total else ""
+            self._task = f"Training: about {spoken(step_s)} a step{rest}"
+        self._progress(self._task, step, max(self._total, step + (not self._total)))

@@ -1,0 +1,1 @@
+"""Turns a running script into the entries of a receipt."""

@@ -1,0 +1,180 @@
+"""Names what a script reads, binds what cannot be named, and says at the end what it wrote."""
+
+import collections
+import hashlib
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+from unittest import mock
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gpuwitness.core import limits
+from gpuwitness.features.receipts.arguments import scrubbed
+from gpuwitness.features.receipts.files import sha256_of
+from gpuwitness.features.receipts.observing.libraries import Libraries, imported_by
+from gpuwitness.features.receipts.observing.listener import (
+    Asked,
+    Heard,
+    Listener,
+    Read,
+    Wrote,
+    standing_for,
+    unheard,
+)
+from gpuwitness.features.receipts.observing.places import Places
+from gpuwitness.features.receipts.receipt import Event, File, Made, Outputs, Rewritten, Variable
+from gpuwitness.features.receipts.weights import saved_weights
+from gpuwitness.runtime.state import bytes_of
+
+_FED_BYTES = 16
+_FROM_MEMORY = ("from_numpy", "frombuffer")
+"""How what native code has read becomes a tensor."""
+
+
+class Inputs:
+    def __init__(self, script: Path, secrets: Mapping[str, str], emit: Callable[[Event], None]) -> None:
+        self._script, self._secrets, self._emit = script, secrets, emit
+        self._places, self._libraries = Places(script), Libraries()
+        self._named: dict[Path, Read] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._variables: set[str] = set()
+        self._written: dict[Path, int] = {}
+        """After how many steps each was last written."""
+        self._made: dict[Path, None] = {}
+        self._fed = hashlib.sha256()
+        self._steps = 0
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with tempfile.NamedTemporaryFile(prefix="gpuwitness-") as self._spool:
+            self.listener = Listener(self._script, self._places, Path(self._spool.name), self._hear)
+            yield
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        for library in self._libraries.first(self._script.read_bytes()):
+            self._emit(library)
+        before = set(sys.modules)
+        try:
+            with (
+                self.listener.listening(),
+                mock.patch.multiple(torch, **{name: self._feeding(name) for name in _FROM_MEMORY}),
+            ):
+                yield
+        finally:
+            # So that another run in this process reads, and names, the script's own modules anew.
+            for name in set(sys.modules) - before:
+                file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+                if file.endswith(".py") and self._places.is_own(Path(file).absolute()):
+                    del sys.modules[name]
+
+    def _feeding(self, name: str) -> Callable[..., Tensor]:
+        stock = getattr(torch, name)
+
+        def call(*args: Any, **kwargs: Any) -> Tensor:
+            x: Tensor = stock(*args, **kwargs)
+            # The last bits of NumPy's own arithmetic vary with the processor, and are mostly rounded away.
+            plain = x.dtype is not torch.float64 and x.is_contiguous()
+            if plain and self.listener.in_main_thread and self._places.runs_own_code(sys._getframe(1)):
+                self.feed_tensor(x)
+            return x
+
+        return standing_for(stock, call)
+
+    def feed_tensor(self, x: Tensor) -> None:
+        """Of the host, and contiguous."""
+        self.feed(f"{x.dtype} {[*x.shape]}".encode())
+        self.feed(bytes_of(x))
+
+    def feed(self, data: bytes | memoryview) -> None:
+        """Binds what has no name, such as a batch on its way to the device."""
+        self._fed.update(data)
+
+    def fed(self) -> bytes:
+        return self._fed.digest()[:_FED_BYTES]
+
+    def step(self, number: int) -> None:
+        with unheard():
+            self._hear_the_others()
+            for library in self._libraries.loaded() if number == 1 else ():
+                self._emit(library)
+        self._steps = number
+
+    def _hear_the_others(self) -> None:
+        while (line := self._spool.readline()).endswith(b"\n"):
+            self._hear(msgspec.json.decode(line, type=Heard), "worker")
+        self._spool.seek(-len(line), os.SEEK_CUR)
+
+    def _hear(self, heard: Heard, reader: Literal["script", "worker"] = "script") -> None:
+        match heard:
+            case Read():
+                self._name(Path(os.fsdecode(heard.path)), heard, "made" if heard.made else reader)
+            case Wrote():
+                path = Path(os.fsdecode(heard.path))
+                self._written[path] = self._steps
+                if heard.afresh and path not in self._named:
+                    self._made[path] = None
+            case Asked() if heard.name not in self._variables:
+                self._variables.add(heard.name)
+                if len(self._variables) <= limits.RECEIPT_VARIABLES:
+                    self._emit(Variable(heard.name[: limits.TEXT_CHARS], heard.is_set))
+
+    def _name(self, path: Path, read: Read, kind: Literal["script", "worker", "made"]) -> None:
+        if path in self._named or (kind == "worker" and path in self._made):
+            return
+        self._counts[kind] += 1
+        if self._counts[kind] <= (limits.RECEIPT_FILES if kind == "script" else limits.RECEIPT_OTHER_FILES):
+            self._named[path] = read
+            name, beside = self._places.name(path)
+            self._emit(File(name, read.sha256, beside, kind))
+        elif kind == "script":  # Workers read in no fixed order. What they find is bound as it is sent.
+            self.feed(read.sha256.encode())
+        if path.suffix == ".py":
+            with suppress(OSError):
+                for library in self._libraries.named(imported_by(path.read_bytes())):
+                    self._emit(library)
+
+    def outputs(self) -> Outputs:
+        self._hear_the_others()
+        rewritten = [
+            Rewritten(*self._place_of(path), read.size)
+            for path, read in self._named.items()
+            if not read.made and _has_changed(path, read)
+        ]
+        places = (
+            self._places.within(path)
+            for path in self._made
+            if os.path.lexists(path) and self._made.keys().isdisjoint(path.parents)
+        )
+        made = [Made(*place) for place in places if place and not self._tells_too_much(place[0])]
+        # Half of a cache would be worse than all of it.
+        made *= len(made) <= limits.RECEIPT_OTHER_FILES
+        return Outputs(tuple(made), tuple(rewritten), saved_weights(self._written))
+
+    def _place_of(self, path: Path) -> tuple[str, bool]:
+        return self._places.within(path) or self._places.name(path)
+
+    def _tells_too_much(self, name: str) -> bool:
+        """TensorBoard, for one, puts the machine's name in a file's."""
+        return (
+            socket.gethostname() in name.replace("_", ".").split(".")
+            or "tfevents" in name
+            or scrubbed(name, self._secrets) != name
+        )
+
+
+def _has_changed(path: Path, read: Read) -> bool:
+    try:
+        status = path.stat()
+        same = (status.st_size, status.st_mtime_ns) == (read.size, read.changed_ns)
+        return not same and sha256_of(path) != read.sha256
+    except OSError:
+        return True

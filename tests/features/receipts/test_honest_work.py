@@ -1,0 +1,166 @@
+"""Where the surroundings may have differed, a difference is named and accuses nobody."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+from features.receipts.user import MODEL, command, lay_out, outcome, predict, replay, said, signed_again
+from msgspec.structs import replace
+
+import gpuwitness
+from gpuwitness.features.receipts.receipt import Library, Step, read_receipt
+
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
+LOG = f"""{MODEL}
+import json, pathlib
+loss, log = step(), pathlib.Path("history.json")
+log.write_text(json.dumps([*json.loads(log.read_text()), loss.item()]))
+"""
+FORKED = """
+import multiprocessing, os, torch
+def train():
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+child = multiprocessing.get_context("fork").Process(target=train)
+child.start(), child.join()
+assert child.exitcode == 0
+if pid := os.fork():
+    assert os.waitpid(pid, 0)[1] == 0
+train()
+"""
+WORKERS = """
+import multiprocessing, os, torch
+class Noise(torch.utils.data.Dataset):
+    make = staticmethod(torch.randn)
+    def __init__(self): self.convert = torch.from_numpy
+    def __len__(self): return 4
+    def __getitem__(self, i): return self.make(4) * len(open("data.txt").read())
+if __name__ == "__main__":
+    model = torch.nn.Linear(4, 1).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in torch.utils.data.DataLoader(Noise(), 2, num_workers=1, multiprocessing_context=os.environ["START"]):
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("torch", "2.11.0+cu130"), ("torch", "2.99.1"), ("numpy", "1.26.4")]
+)
+def test_under_another_version_equal_bits_pass_and_others_name_it(name, version):
+    predict(f"{MODEL}step()")
+    installed = next(each.version for each in read_receipt("said.gwr").each(Library) if each.name == name)
+    if installed.partition("+")[0] == version.partition("+")[0]:
+        pytest.skip(f"{name} {version} is the one installed")
+
+    def elsewhere(event):
+        return [replace(event, version=version) if event == Library(name, installed) else event]
+
+    def other_bits(event):
+        return [replace(event, root="0" * 64) if isinstance(event, Step) else event]
+
+    signed_again(elsewhere, out="equal.gwr")
+    signed_again(other_bits, "equal.gwr", "other.gwr")
+    signed_again(other_bits, out="false.gwr")
+    for held in (lambda name: replay(name=name), lambda name: command("compare", "said.gwr", name)):
+        assert (held("equal.gwr")["verdict"], held("false.gwr")["verdict"]) == ("pass", "fail")
+        assert outcome(result := held("other.gwr")) == ("inconclusive", "step-differs", "other-version")
+        assert version in said(result)
+        assert installed in said(result)
+
+
+@pytest.mark.parametrize("read", ["os.environ.get('RATE', 0.5)", "os.getenv('RATE', 0.5)"])
+@pytest.mark.parametrize(("before", "after"), [(None, "0.25"), ("0.3125", None), ("0.3125", "0.25")])
+def test_a_variable_that_the_script_reads_is_named_and_its_value_is_not_kept(
+    monkeypatch, read, before, after
+):
+    if before:
+        monkeypatch.setenv("RATE", before)
+    predict(f"{MODEL}import os\nstep().item()\nmodel.bias.data *= float({read})")
+    monkeypatch.setenv("RATE", after) if after else monkeypatch.delenv("RATE")
+    result = replay()
+    assert (*outcome(result), "RATE" in said(result)) == (
+        "inconclusive",
+        "step-differs",
+        "other-environment",
+        True,
+    )
+    with zipfile.ZipFile("said.gwr") as archive:
+        assert not any(b"0.3125" in archive.read(name) for name in archive.namelist())
+
+
+def test_a_variable_that_neither_run_had_excuses_nothing():
+    predict(f"{MODEL}import os\nos.environ.get('NOT_SET')\nstep()")
+    signed_again(lambda event: [replace(event, root="0" * 64) if isinstance(event, Step) else event])
+    assert outcome(replay()) == ("fail", "step-differs")
+
+
+def test_sets_listings_and_unseeded_generators_are_the_same_in_every_run(monkeypatch):
+    lay_out({f"rows/{name}": "" for name in "cadb"})
+    words = "set('one small cat sat near two big red dogs'.split())"
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    predict(
+        f"{MODEL}import os, numpy as np\nstep(torch.tensor([ord(w[0]) / 99 for w in {words}][:4]))\n"
+        "step(torch.tensor([ord(name) / 99 for name in os.listdir('rows')]))\n"
+        "step(torch.tensor(np.random.default_rng().random(4)).float())"
+    )
+    Path("rows").rename("old")
+    lay_out({f"rows/{name}": "" for name in "bdac"})
+    monkeypatch.setenv("PYTHONHASHSEED", "2")
+    assert replay()["verdict"] == "pass"
+
+
+def test_spawned_workers_give_what_forked_ones_did(monkeypatch):
+    lay_out({"data.txt": "ab"})
+    monkeypatch.setenv("START", "fork")
+    predict(WORKERS)
+    monkeypatch.setenv("START", "spawn")
+    assert outcome(replay()) == ("pass",)
+
+
+def test_a_forked_childs_step_is_no_part_of_the_run():
+    assert predict(FORKED)["steps"] == 1
+    assert command("verify", "said.gwr")["verdict"] == replay()["verdict"] == "pass"
+
+
+def test_a_forked_childs_step_stays_out_of_a_cards_journal(install_card):
+    install_card()
+    lay_out({"train.py": FORKED})
+    assert gpuwitness.record("train.py", out="did.gwr").steps == 1
+    assert command("verify", "did.gwr")["verdict"] == "pass"
+
+
+def test_a_log_that_the_script_updates_does_not_fail_its_replay(install_card):
+    install_card()
+    lay_out({"train.py": LOG, "history.json": "[]"})
+    gpuwitness.record("train.py", out="said.gwr")
+    assert gpuwitness.record("train.py", against="said.gwr", out="again.gwr").verdict == "pass"
+    assert len(json.loads(Path("history.json").read_text())) == 2
+    assert replay()["verdict"] == command("compare", "said.gwr", "again.gwr")["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("start", "update", "later", "due"),
+    [
+        ("1\n", "open('log', 'a').write('2\\n')", "1\n2\n", ("pass",)),
+        ("[1]", "open('log', 'w').write('[1, 2]')", "[1, 2]", ("pass",)),
+        ("1", "open('log', 'w').write('2')", "2", ("inconclusive", "rewritten-file")),
+    ],
+)
+def test_a_log_read_before_training_is_cut_back_or_asked_for(start, update, later, due):
+    lay_out({"log": start})
+    predict(f"{MODEL}open('log').read()\nstep()\n{update}")
+    lay_out({"log": later})
+    assert (outcome(replay()), Path("log").read_text()) == (due, later)
+
+
+def test_a_checkpoint_that_the_run_left_is_not_resumed_from():
+    resume = "import os\nif os.path.exists('out/last.pt'): model.load_state_dict(torch.load('out/last.pt'))\n"
+    predict(
+        f"{MODEL}{resume}step()\nos.makedirs('out', exist_ok=True)\ntorch.save(model.state_dict(), 'out/last.pt')"
+    )
+    assert (replay()["verdict"], Path("out/last.pt").exists()) == ("pass", True)

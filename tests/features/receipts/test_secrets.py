@@ -1,0 +1,113 @@
+"""A receipt, its page and its messages hold no secret and no home path."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+from features.receipts.user import MODEL, command, lay_out, outcome, predict, replay, said
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuwitness.features.receipts import arguments
+
+SECRET = "made-up-Value9"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--hf_token {}",
+        "--hf-token={}",
+        "--hub_token {}",
+        "--push_to_hub_token {}",
+        "--use_auth_token {}",
+        "--wandbApiKey {}",
+        "--api-key {}",
+        "--password {}",
+        "--aws_secret_access_key {}",
+        "+logger.api_key={}",
+        "HF_TOKEN={}",
+        "--data https://me:{}@data.example/a",
+        "--data https://data.example/a?x=1&sig={}",
+        '--config {{"token":"{}"}}',
+    ],
+)
+def test_a_secret_is_left_out_and_put_back(words, monkeypatch):
+    given = words.format(SECRET).split()
+    public, secrets = arguments.split(given)
+    assert (SECRET in " ".join(public), [*secrets.values()]) == (False, [SECRET])
+    assert arguments.split(public) == (public, {})
+    monkeypatch.setenv(arguments.VARIABLE + next(iter(secrets)), SECRET)
+    assert [*arguments.restored(public)] == given
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--max_tokens 4096 --tokenizer gpt2 --pad_token <pad> --eos_token=</s>",
+        "--use_auth_token True --lr 3e-4",
+        "--use_auth_token --steps 300",
+        "--text_key content --data https://data.example/a?x=1",
+    ],
+)
+def test_other_arguments_stay(words):
+    assert arguments.split(words.split()) == (tuple(words.split()), {})
+
+
+def test_a_token_is_known_by_its_shape_under_any_name():
+    assert arguments.split(["-t", "hf_" + "x" * 34])[0] == ("-t", "<secret:TOKEN>")
+
+
+@given(st.lists(st.sampled_from(["--token", "--key=", "a", "b c", "=", ":", "https://u:p@h", '"', "--x"])))
+def test_what_is_left_out_can_always_be_put_back(parts):
+    given = ["".join(parts[at : at + 2]) for at in range(0, len(parts), 2)]
+    public, secrets = arguments.split(given)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in secrets.items():
+            patch.setenv(arguments.VARIABLE + name, value)
+        assert [*arguments.restored(public)] == given
+
+
+def test_nothing_that_is_published_holds_a_secret_or_the_home(empty_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    lay_out({"../data/rows.txt": "rows"})
+    script = f"{MODEL}import sys\nassert sys.argv[2] == '{SECRET}'\nopen(sys.argv[3]).close()\nstep()\n"
+    script += "open(f'run-{sys.argv[2]}.log', 'w').close()"
+    shown = [predict(script, "--", "--hf_token", SECRET, tmp_path / "data/rows.txt")]
+    shown += [command("verify", "said.gwr"), command("report", "said.gwr", "--out", "page.html"), replay()]
+    assert (*outcome(shown[-1]), "GPUWITNESS_SECRET_HF_TOKEN" in said(shown[-1])) == (
+        "error",
+        "missing-secret",
+        True,
+    )
+    monkeypatch.setenv("GPUWITNESS_SECRET_HF_TOKEN", SECRET)
+    assert replay()["verdict"] == "pass"
+    with zipfile.ZipFile("said.gwr") as archive:
+        texts = [archive.read(name).decode() for name in archive.namelist()]
+    for text in (*texts, Path("page.html").read_text(), json.dumps(shown)):
+        assert SECRET not in text
+        assert str(tmp_path) not in text
+
+
+def test_an_inputs_name_holds_no_secret(empty_folder, monkeypatch):
+    lay_out({f"cache-{SECRET}/rows": "rows"})
+    predict(
+        f"{MODEL}import sys\nopen(f'cache-{{sys.argv[2]}}/rows').close()\nstep()", "--", "--token", SECRET
+    )
+    with zipfile.ZipFile("said.gwr") as archive:
+        assert not any(SECRET.encode() in archive.read(name) for name in archive.namelist())
+    monkeypatch.setenv("GPUWITNESS_SECRET_TOKEN", SECRET)
+    assert replay()["verdict"] == "pass"
+
+
+def test_a_scripts_error_does_not_quote_a_secret(empty_folder):
+    lay_out({"train.py": "import sys\nraise ValueError(sys.argv)"})
+    result = command("predict", "train.py", "--for", "h100", "--", "--hf_token", SECRET)
+    assert (*outcome(result), SECRET in said(result)) == ("error", "script-error", False)
+
+
+def test_a_terminal_is_asked_for_the_secret(monkeypatch):
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("getpass.getpass", lambda prompt: prompt)
+    assert arguments.restored(["--key=<secret:KEY>"]) == ("--key=The script's KEY: ",)
