@@ -3,8 +3,6 @@ import pytest
 pytest.importorskip("torch")
 
 
-
-
 @pytest.fixture
 def empty_folder(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()

@@ -42,7 +42,8 @@ class Noise(torch.utils.data.Dataset):
 if __name__ == "__main__":
     model = torch.nn.Linear(4, 1).cuda()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for x in torch.utils.data.DataLoader(Noise(), 2, num_workers=1, multiprocessing_context=os.environ["START"]):
+    start = os.environ["START"]
+    for x in torch.utils.data.DataLoader(Noise(), 2, num_workers=1, multiprocessing_context=start):
         model(x.cuda()).sum().backward()
         optimizer.step()
 """
@@ -161,6 +162,7 @@ def test_a_log_read_before_training_is_cut_back_or_asked_for(start, update, late
 def test_a_checkpoint_that_the_run_left_is_not_resumed_from():
     resume = "import os\nif os.path.exists('out/last.pt'): model.load_state_dict(torch.load('out/last.pt'))\n"
     predict(
-        f"{MODEL}{resume}step()\nos.makedirs('out', exist_ok=True)\ntorch.save(model.state_dict(), 'out/last.pt')"
+        f"{MODEL}{resume}step()\nos.makedirs('out', exist_ok=True)\n"
+        "torch.save(model.state_dict(), 'out/last.pt')"
     )
     assert (replay()["verdict"], Path("out/last.pt").exists()) == ("pass", True)

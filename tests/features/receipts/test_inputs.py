@@ -95,7 +95,7 @@ def test_what_a_dataloaders_workers_read_is_bound(count, due):
 
 def test_what_a_thread_reads_is_named():
     lay_out({"notes.txt": "one"})
-    read = "import threading\n(t := threading.Thread(target=lambda: open('notes.txt').close())).start(); t.join()"
+    read = "import threading\n(t := threading.Thread(target=open, args=['notes.txt'])).start(); t.join()"
     predict(f"{MODEL}{read}\nstep()")
     lay_out({"notes.txt": "two"})
     assert outcome(replay()) == ("fail", "changed-file")

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, chdir, suppress
@@ -219,7 +220,7 @@ class Job:
         )
         for file in self._reference.each(File):
             needed = file.beside_script and file.kind != "made" and file.name not in rewritten
-            exact = is_inside(file.name) and "\N{REPLACEMENT CHARACTER}" not in file.name
+            exact = is_inside(file.name) and not re.search("\N{REPLACEMENT CHARACTER}|<secret:", file.name)
             if needed and exact and not os.path.exists(self.script.parent / file.name):  # noqa: PTH110  # It never raises.
                 raise WitnessError("missing-file", f"The script needs {printable(file.name)} in its folder.")
 

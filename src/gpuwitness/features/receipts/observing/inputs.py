@@ -41,7 +41,9 @@ _FROM_MEMORY = ("from_numpy", "frombuffer")
 
 class Inputs:
     def __init__(self, script: Path, secrets: Mapping[str, str], emit: Callable[[Event], None]) -> None:
-        self._script, self._secrets, self._emit = script, secrets, emit
+        self._script, self._emit = script, emit
+        # A short one would be found in names by chance.
+        self._secrets = {name: value for name, value in secrets.items() if len(value) > 5}
         self._places, self._libraries = Places(script), Libraries()
         self._named: dict[Path, Read] = {}
         self._counts: collections.Counter[str] = collections.Counter()
@@ -87,7 +89,7 @@ class Inputs:
                 self.feed_tensor(x)
             return x
 
-        return standing_for(stock, call)
+        return standing_for("torch", name, call)
 
     def feed_tensor(self, x: Tensor) -> None:
         """Of the host, and contiguous."""
@@ -134,7 +136,7 @@ class Inputs:
         if self._counts[kind] <= (limits.RECEIPT_FILES if kind == "script" else limits.RECEIPT_OTHER_FILES):
             self._named[path] = read
             name, beside = self._places.name(path)
-            self._emit(File(name, read.sha256, beside, kind))
+            self._emit(File(scrubbed(name, self._secrets), read.sha256, beside, kind))
         elif kind == "script":  # Workers read in no fixed order. What they find is bound as it is sent.
             self.feed(read.sha256.encode())
         if path.suffix == ".py":
@@ -160,7 +162,8 @@ class Inputs:
         return Outputs(tuple(made), tuple(rewritten), saved_weights(self._written))
 
     def _place_of(self, path: Path) -> tuple[str, bool]:
-        return self._places.within(path) or self._places.name(path)
+        name, beside = self._places.within(path) or self._places.name(path)
+        return scrubbed(name, self._secrets), beside
 
     def _tells_too_much(self, name: str) -> bool:
         """TensorBoard, for one, puts the machine's name in a file's."""

@@ -94,13 +94,9 @@ def unheard() -> Iterator[None]:
         _busy.now = before
 
 
-def standing_for(stock: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def standing_for(module: str, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """It pickles by the name of what it wraps, so a script can still hand it to a spawned worker."""
-    wrapper.__module__, wrapper.__name__, wrapper.__qualname__ = (
-        stock.__module__,
-        stock.__name__,
-        stock.__name__,
-    )
+    wrapper.__module__, wrapper.__name__, wrapper.__qualname__ = module, name, name
     return wrapper
 
 
@@ -133,9 +129,8 @@ class Listener:
         with ExitStack() as stack:
             for module, name, *argument in _NATIVE:
                 owner = importlib.import_module(module)
-                stack.enter_context(
-                    mock.patch.object(owner, name, self._heard(getattr(owner, name), *argument))
-                )
+                heard = standing_for(module, name, self._heard(getattr(owner, name), *argument))
+                stack.enter_context(mock.patch.object(owner, name, heard))
             stack.enter_context(self._compiling_afresh())
             stack.enter_context(self._hearing_variables())
             _listeners.append(self)
@@ -147,7 +142,7 @@ class Listener:
             self.opened(args[position] if len(args) > position else kwargs.get(keyword), flags)
             return stock(*args, **kwargs)
 
-        return standing_for(stock, call)
+        return call
 
     @contextmanager
     def _compiling_afresh(self) -> Iterator[None]:
