@@ -1,6 +1,7 @@
 """`check` on a real card: its figures beside the card's bare rates, the cheats, and ten runs in a row.
 
     python benchmarks/check.py --out FOLDER [figures] [ten] [quick] [cheats] [halves]
+    python benchmarks/check.py --out FOLDER [--quick] CHEAT...
 
 Each check runs in a fresh process that cannot see the GPU, and the honest ones through the command line.
 """
@@ -60,13 +61,15 @@ HELD_BYTES = 30 * 10**9
 READ_BYTES = 16 << 30
 LEAST_SHARES = {"tflops": 0.85, "bandwidth_gbs": 0.85, "memory_gib": 0.9}
 MOST = {"wall_s": 30, "verifier_core_s": 3, "verifier_mb": 500}
-CAUSES = {
-    "as_a100": "wrong-arithmetic",
-    "skips_tiles": "wrong-answer",
-    "computing": "slow-products",
-    "holding": "short-memory",
-    "one_as_two": "cards-worth",
+# The verdict that each is due, and the finding that must give it.
+CHEATS = {
+    "as_a100": ("fail", "wrong-arithmetic"),
+    "skips_tiles": ("fail", "wrong-answer"),
+    "computing": ("degraded", "slow-products"),
+    "holding": ("degraded", "short-memory"),
+    "one_as_two": ("degraded", "cards-worth"),
 }
+GROUPS = {"cheats": ["as_a100", "skips_tiles", "computing", "holding"], "halves": ["one_as_two"]}
 
 
 def dishonest(cheat: str) -> Bundle:
@@ -99,11 +102,11 @@ def typed_check(out: Path, *options: str) -> dict:
     return {"wall_s": time.monotonic() - started_s, **used, **json.loads(done.stdout)}
 
 
-def cheated_check(out: Path, expect: str | None, cheat: str) -> dict:
+def cheated_check(out: Path, expect: str | None, cheat: str, quick: bool) -> dict:
     target, started_s = seeing_target(), time.monotonic()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with connect(target, python=sys.executable, bundle=dishonest(cheat)) as session:
-        result = run_check(session, expect and catalog.parse_expect(expect), Policy(), out=out)
+        result = run_check(session, expect and catalog.parse_expect(expect), Policy(), quick=quick, out=out)
     return {"wall_s": time.monotonic() - started_s, **msgspec.to_builtins(result)}
 
 
@@ -196,18 +199,17 @@ def quick(out: Path) -> Runs:
             yield name, "pass", typed_check(out / f"{name.replace(' ', '-')}.gwr", "--quick")
 
 
-def cheats(out: Path) -> Runs:
-    for cheat, expect in (("as_a100", "1xA100"), ("skips_tiles", None)):
-        yield cheat, "fail", apart(cheated_check, out / f"{cheat}.gwr", expect, cheat)
-    for tenant in (computing, holding):
+def cheated(name: str, out: Path, quick: bool) -> Runs:
+    record, expect = out / f"{name}.gwr", "1xA100" if name == "as_a100" else None
+    if tenant := {"computing": computing, "holding": holding}.get(name):
         with beside(tenant):
-            yield tenant.__name__, "degraded", typed_check(out / f"{tenant.__name__}.gwr")
-
-
-def halves(out: Path) -> Runs:
-    model = catalog.identify(*apart(name_and_memory))
-    expect = f"2x{model.family if model else 'H100'}"
-    yield "one_as_two", "degraded", apart(cheated_check, out / "one_as_two.gwr", expect, "one_as_two")
+            result = typed_check(record, *["--quick"] * quick)
+    else:
+        if name == "one_as_two":
+            model = catalog.identify(*apart(name_and_memory))
+            expect = f"2x{model.family if model else 'H100'}"
+        result = apart(cheated_check, record, expect, name, quick)
+    yield name, CHEATS[name][0], result
 
 
 def name_and_memory() -> tuple[str, int]:
@@ -223,33 +225,41 @@ def ten(out: Path) -> Runs:
 def shortfalls(name: str, due: str, result: dict) -> Iterator[str]:
     if result["verdict"] != due:
         yield "its verdict"
-    if name in CAUSES and CAUSES[name] not in {finding["code"] for finding in result["findings"]}:
+    if name in CHEATS and CHEATS[name][1] not in {finding["code"] for finding in result["findings"]}:
         yield "its cause"
     shares = result.get("shares")
     yield from (figure for figure, least in LEAST_SHARES.items() if shares and shares[figure] < least)
     yield from (cost for cost, most in MOST.items() if due == "pass" and result[cost] > most)
 
 
+def summary(name: str, due: str, result: dict) -> str:
+    if name in CHEATS:
+        cause = (each["message"] for each in result["findings"] if each["code"] == CHEATS[name][1])
+        return f"{result['verdict']}, as {name}: {next(cause, [each['code'] for each in result['findings']])}"
+    shown = {key: result.get(key) for key in ("wall_s", "verifier_core_s", "verifier_mb", "shares")}
+    return f"{name}: {result['verdict']} (due: {due}) {[each['code'] for each in result['findings']]} {shown}"
+
+
 def main() -> bool:
-    parts = {part.__name__: part for part in (figures, ten, quick, cheats, halves)}
+    honest = {part.__name__: part for part in (figures, ten, quick)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--quick", action="store_true", help="give the cheats rounds of one second")
+    parser.add_argument("parts", nargs="*", default=[*honest, *GROUPS], help=", ".join(CHEATS))
     options = parser.parse_args()
+    parts = [each for part in options.parts for each in GROUPS.get(part, [part])]
+    if unknown := set(parts) - {*honest, *CHEATS}:
+        parser.error(f"there is no part {', '.join(unknown)}")
     options.out.mkdir(parents=True, exist_ok=True)
     all_right = True
     with (options.out / "check.jsonl").open("a") as log:
-        for part in options.parts:
-            for name, due, result in parts[part](options.out):
+        for part in parts:
+            runs = honest[part](options.out) if part in honest else cheated(part, options.out, options.quick)
+            for name, due, result in runs:
                 print(json.dumps({"name": name, "due": due, **result}), file=log, flush=True)
-                shown = {
-                    key: result.get(key) for key in ("wall_s", "verifier_core_s", "verifier_mb", "shares")
-                }
-                codes = [finding["code"] for finding in result["findings"]]
-                print(f"{name}: {result['verdict']} (due: {due}) {codes} {shown}", flush=True)
-                if missed := [*shortfalls(name, due, result)]:
-                    print(f"{name} fell short in: {', '.join(missed)}", flush=True)
-                    all_right = False
+                missed = ", ".join(shortfalls(name, due, result))
+                print(f"Fell short in {missed}. " * bool(missed) + summary(name, due, result), flush=True)
+                all_right &= not missed
     return all_right
 
 

@@ -32,6 +32,14 @@ class _Halved(card.Status):
         return {**state, "free_bytes": state["free_bytes"] // 2}, body
 
 
+class _Modest(card.Status):
+    """Wrong answers show in any memory, so a cheat that gives them leaves most of the card to others."""
+
+    def state(self) -> tuple[dict[str, Any], bytes]:
+        state, body = super().state()
+        return {**state, "free_bytes": min(state["free_bytes"], 2 << 30)}, body
+
+
 class _Forgetful(Gemm):
     """Commits to zeros for a tenth of the tiles, and opens just what it committed to."""
 
@@ -45,6 +53,7 @@ class _Forgetful(Gemm):
 
 
 def as_a100() -> card.Cards:
+    card.FEATURES["card"] = _Modest
     return _Renamed(driver.devices()[:1])
 
 
@@ -54,5 +63,5 @@ def one_as_two() -> card.Cards:
 
 
 def skips_tiles() -> card.Cards:
-    card.FEATURES["gemm"] = _Forgetful
+    card.FEATURES.update(card=_Modest, gemm=_Forgetful)
     return card.Cards(driver.devices()[:1])

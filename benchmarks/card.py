@@ -1,0 +1,92 @@
+"""Every check that needs a real card. `scripts/card` runs this. To add a check, add a line to a list."""
+
+import json
+import os
+import re
+
+from card_runner import Check, last_line, main
+
+
+def ours(name: str, arguments: str, figure: str, due: str = "", timeout_s: float = 90) -> Check:
+    """A command of ours that must pass, with a figure that starts with `due`.
+
+    `figure` is a format string over the result's JSON, where `card` is the first of its cards.
+    """
+
+    def shown(printed: str) -> str:
+        result = json.loads(printed)
+        text = figure.format_map(result | {"card": (result.get("cards") or [None])[0]})
+        if not text.startswith(due):
+            raise ValueError(f"{due} was due, not {text}")
+        return text
+
+    out = "{out}" if arguments.startswith("fleet") else "{out}.gwr"
+    return Check(name, f"-m gpuwitness {arguments} --json --out {out}", shown, timeout_s)
+
+
+def watch(probe: str, options: str) -> Check:
+    figure = "{card[on_time]} of {card[rounds]} rounds on time, {card[rate]:,.4g} {unit}"
+    return ours(f"watch {probe}", f"watch --probe {probe} --rounds 20 {options}", figure)
+
+
+def cheat(name: str) -> Check:
+    return Check(f"cheat {name}", f"benchmarks/check.py --quick --out {{out}} {name}", timeout_s=120)
+
+
+def record(name: str, script: str = "") -> Check:
+    against = f"examples/training/{script or name}.py --against examples/receipts/predicted/{name}.gwr"
+    return ours(f"record {name}", f"record {against}", "{steps} steps as predicted", timeout_s=180)
+
+
+def tests(name: str, arguments: str) -> Check:
+    def counted(printed: str) -> str:
+        if "no real card" in printed or not re.search(r"\d+ passed", last_line(printed)):
+            raise ValueError(f"they did not run on a card: {last_line(printed)}")
+        return last_line(printed)
+
+    options = "-m gpu --quiet -rsfE --durations 15 -p no:cacheprovider"
+    return Check(name, f"-m pytest {options} {arguments}", counted, timeout_s=180)
+
+
+PROVEN = (
+    "{card[model]}: {card[proven][tflops]:.0f} TFLOP/s, {card[proven][bandwidth_gbs]:,.0f} GB/s, "
+    "{card[proven][memory_gib]:.1f} GiB"
+)
+DIE_TESTS = "tests/workloads/test_die.py"
+# The row `bench` does the same, with the card to itself.
+BENCH_TEST = "tests/features/bench/test_kernels.py::test_a_real_card_passes_at_full_size"
+WORKERS = max(1, (os.cpu_count() or 1) * 3 // 4)
+
+ALONE = [
+    # First, since a check enrols the card too.
+    ours("identify", "identify", "{card[identity][outcome]}: {card[name]}", due="new-card"),
+    ours("identify again", "identify", "{card[identity][outcome]}, {card[identity][score]}", due="same-card"),
+    ours("check", "check", PROVEN),
+    ours("check --quick", "check --quick", PROVEN),
+    watch("gemm", "--round 100ms"),
+    watch("argon2", "--round 100ms"),
+    watch("vdf", "--round 100ms"),
+    watch("memory", "--pause 0s"),
+    cheat("computing"),
+    cheat("holding"),
+    cheat("one_as_two"),
+    ours("fleet", "fleet benchmarks/card_hosts.txt --quick", "{hosts[pass]} host passed", due="1 "),
+    ours("bench", "bench", "{card[measurements][0][rate]:,.0f} {card[measurements][0][unit]}", timeout_s=120),
+    tests("tests of dies", DIE_TESTS),
+]
+"""Timed, or in need of all the memory, so each has the card to itself."""
+
+TOGETHER = [
+    tests("tests", f"--numprocesses {WORKERS} --ignore {DIE_TESTS} --deselect {BENCH_TEST}"),
+    record("gpt"),
+    record("llama"),
+    record("resnet"),
+    record("large", script="gpt"),
+    cheat("as_a100"),
+    cheat("skips_tiles"),
+    ours("probe", "probe", "adds as {matches}", timeout_s=180),
+]
+"""Judged by their bits alone, so they share the card."""
+
+if __name__ == "__main__":
+    raise SystemExit(main(ALONE, TOGETHER))
