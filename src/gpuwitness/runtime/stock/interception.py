@@ -4,8 +4,10 @@ A dispatch mode would: composites and gradients take other paths while one is on
 that PyTorch leaves spare, below autograd, which nothing in PyTorch asks about.
 """
 
+import functools
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,17 +45,45 @@ def _see(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         return (_handlers.inner or _Handlers.outer)(op, args, kwargs)
 
 
-_libraries: Any = [torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten")]  # type: ignore[no-untyped-call,unused-ignore]
-_libraries[0].fallback(_see, "Fake")
-for _name in _COMMON_VIEWS.split():
-    _libraries[1].impl(_name, torch.library.fallthrough_kernel, "Fake")
+_libraries: dict[str, list[Any]] = {"always": [], "all": []}
 
 
-def watch(handler: Handler | None) -> None:
-    """From now on `handler` runs each operator of this thread and its backward passes; None ends that."""
+def _replace(group: str, namespaces: Iterable[str]) -> list[Any]:
+    while _libraries[group]:
+        _libraries[group].pop()._destroy()
+    _libraries[group] = [torch.library.Library(namespace, "IMPL") for namespace in namespaces]  # type: ignore[no-untyped-call,unused-ignore]
+    return _libraries[group]
+
+
+def watch(handler: Handler | None, always: Iterable[Op] = ()) -> None:
+    """From now on `handler` runs the operators of this thread and its backward passes; None ends that."""
+    (aten,) = _replace("always", ["aten"])
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, handler is not None)
     if handler:
         _Handlers.outer = handler
-    _C._dispatch_tls_set_dispatch_key_included(_KEY, handler is not None)
+        for name in _COMMON_VIEWS.split():
+            aten.impl(name, torch.library.fallthrough_kernel, "Fake")
+    for op in always:
+        # Or else torch.compile would take the handler for a part of the script.
+        aten.impl(op, torch.compiler.disable(functools.partial(_see, op)), "Fake")  # type: ignore[no-untyped-call,unused-ignore]
+    watch_all(handler is not None)
+
+
+def watch_all(on: bool) -> None:
+    """When off, the handler gets only what it watches `always`, and other operators cost nothing."""
+    (everything,) = _replace("all", ["_"])
+    everything.fallback(_see if on else torch.library.fallthrough_kernel, "Fake")
+
+
+def leave_this_thread() -> None:
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, False)
+
+
+def aten_operators(pattern: str) -> list[Op]:
+    """Those that come to a kernel of their own, and whose names have the pattern in them."""
+    names = (name[6:] for name in _C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    found = (named(name) for name in names if re.search(pattern, name.partition(".")[0]))
+    return [op for op in found if not has_kernel(op, IMPLICIT)]
 
 
 def opened(op: Op, key: str, handler: Handler | None, args: Any, kwargs: dict[str, Any]) -> Any:

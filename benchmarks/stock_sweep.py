@@ -1,0 +1,162 @@
+"""Holds the CPU's models of stock kernels to a card, on PyTorch's own OpInfo samples, forward and backward.
+
+    python benchmarks/stock_sweep.py FOLDER              # on a card: records, follows on the CPU, and compares
+    python benchmarks/stock_sweep.py FOLDER --no-card    # anywhere with the same torch: follows that recording
+
+It needs `expecttest`. It exits with 1 if a sample differs in silence, or if fewer than 200 OpInfos are followed.
+An OpInfo is followed if every sample that the card ran is equal, in float32 and in bf16.
+"""
+
+import argparse
+import collections
+import contextlib
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import re
+import sys
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from gpuwitness.runtime.operators.stock.card import Card
+from gpuwitness.runtime.operators.stock.table import Unfollowed
+from gpuwitness.runtime.stock.interception import aside, mapped, tensors_in
+from gpuwitness.runtime.stock.settings import use_repeatable_settings
+
+WANTED = 200
+DTYPES = (torch.float32, torch.bfloat16)
+# These return whatever was in memory.
+NO_VALUES = re.compile(r"empty|^resize|^jiterator")
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("folder", type=Path)
+parser.add_argument("--no-card", action="store_true")
+parser.add_argument("--only", default="", help="a pattern of names")
+parser.add_argument("--samples", type=int, default=24, help="at most, for each OpInfo and type")
+parser.add_argument("--jobs", type=int, default=max(1, (os.cpu_count() or 2) // 2), help="on each side")
+parser.add_argument("--limit-s", type=int, default=600)
+options = parser.parse_args()
+warnings.simplefilter("ignore")
+# The import must not start CUDA, or no forked child could.
+with mock.patch.object(torch.cuda, "is_available", bool), mock.patch("torch.backends.disable_global_flags"):
+    from torch.testing._internal.common_methods_invocations import op_db
+INFOS = [x for x in op_db if re.search(options.only, x.full_name) and not NO_VALUES.search(x.full_name)]
+
+
+def to_card(x):
+    """With its strides and its offset."""
+    if x.layout != torch.strided:
+        raise NotImplementedError
+    whole = x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0).to("cuda")
+    return whole.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
+
+
+def digest_of(value):
+    digest = hashlib.sha256(repr(value).encode() if isinstance(value, int | float) else b"")
+    for x in tensors_in(value):
+        strides = [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1 and x.numel()]
+        host = x.detach().cpu()
+        with aside():
+            data = torch.empty(x.numel(), dtype=x.dtype).copy_(host.reshape(-1)).view(torch.uint8)
+            digest.update(f"{x.dtype} {list(x.shape)} {strides}".encode() + data.numpy().tobytes())
+    return digest.hexdigest()[:10]
+
+
+def outcomes_of(info, sample):
+    """A digest for the forward pass, and one for the backward pass if there is one."""
+    try:
+        torch.manual_seed(3)
+        args = [x if isinstance(x, torch.Size) else mapped(to_card, x) for x in (sample.input, *sample.args)]
+        named = {k: "cuda" if k == "device" else mapped(to_card, v) for k, v in sample.kwargs.items()}
+        result = info.op(*args, **named)
+        yield digest_of(result)
+        outputs = [x for x in tensors_in(result) if x.requires_grad]
+        inputs = [x for x in tensors_in([args, named]) if x.requires_grad]
+        if outputs and inputs:
+            with aside():
+                slopes = [((torch.arange(x.numel()) % 7 - 2.25) / 3).view(x.shape).to(x.dtype) for x in outputs]
+            slopes = [slope.to(x.device) for slope, x in zip(slopes, outputs, strict=True)]
+            yield digest_of(torch.autograd.grad(outputs, inputs, slopes, allow_unused=True))
+    except Unfollowed as refusal:
+        yield f"refused: {refusal.what}"
+    except Exception as error:
+        yield f"raised: {error!r:.160}"
+
+
+def samples_of(info, dtype):
+    with aside(), torch.enable_grad(), contextlib.suppress(Exception):
+        torch.manual_seed(1)
+        graded = info.supports_autograd and dtype in info.supported_backward_dtypes("cuda")
+        return list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=graded), options.samples))
+    return []
+
+
+def shard(side, number, taken):
+    torch.set_num_threads(1)
+    use_repeatable_settings()
+    with contextlib.ExitStack() as stack, (options.folder / f"{side}-{number}.jsonl").open("w") as rows:
+        if side == "cpu":
+            from gpuwitness.runtime.stock.virtual import following
+
+            stack.enter_context(following(Card("hopper", 132, (2, 11))))
+        while True:
+            with taken.get_lock():
+                at, taken.value = taken.value, taken.value + 1
+            if at >= len(INFOS):
+                return
+            info = INFOS[at]
+            for dtype in set(DTYPES) & set(info.supported_dtypes("cuda")):
+                found = [list(outcomes_of(info, sample)) for sample in samples_of(info, dtype)]
+                print(json.dumps([info.full_name, str(dtype)[6:], found]), file=rows, flush=True)
+
+
+def sweep(sides):
+    context, children = multiprocessing.get_context("fork"), []
+    for side in sides:
+        for old in options.folder.glob(f"{side}-*.jsonl"):
+            old.unlink()
+        taken = context.Value("i", 0)
+        children += [context.Process(target=shard, args=(side, n, taken)) for n in range(options.jobs)]
+    deadline = time.monotonic() + options.limit_s
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(max(0, deadline - time.monotonic()))
+        child.kill()
+
+
+def rows_of(side):
+    lines = (line for path in options.folder.glob(f"{side}-*.jsonl") for line in path.read_text().splitlines())
+    return {(name, dtype): found for name, dtype, found in map(json.loads, lines)}
+
+
+def compare():
+    card, cpu, states = rows_of("card"), rows_of("cpu"), collections.defaultdict(dict)
+    for name, dtype in sorted(card.keys() & {(x.full_name, str(t)[6:]) for x in INFOS for t in DTYPES}):
+        if (name, dtype) not in cpu:
+            states[name].setdefault("missing", dtype)
+            continue
+        for number, passes in enumerate(zip(card[name, dtype], cpu[name, dtype], strict=True)):
+            for way, theirs, ours in zip(("forward", "backward"), *passes, strict=False):
+                if not theirs.startswith("raised"):
+                    state = "equal" if ours == theirs else ours.split(":")[0] if ":" in ours else "differs"
+                    states[name].setdefault(state, f"{dtype} sample {number} {way} {ours}")
+    order = ("differs", "missing", "raised", "refused", "equal")
+    worst = {name: next(state for state in order if state in found) for name, found in states.items()}
+    for state in order[:-1]:
+        for name in (name for name in worst if worst[name] == state):
+            print(f"{state:8} {name}: {states[name][state]}")
+    counts = collections.Counter(worst.values())
+    print(f"{len(worst)} OpInfos: " + ", ".join(f"{counts[state]} {state}" for state in reversed(order)))
+    return counts["differs"] or counts["missing"] or (counts["equal"] < WANTED and not options.only)
+
+
+options.folder.mkdir(parents=True, exist_ok=True)
+sweep(["cpu"] if options.no_card else ["card", "cpu"])
+sys.exit(bool(compare()))

@@ -1,0 +1,145 @@
+"""Holds a real card's operators to the CPU's models, at the first use of each with given shapes."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuwitness.core import limits
+from gpuwitness.runtime.operators.stock.card import Card, Philox, alignment
+from gpuwitness.runtime.operators.stock.table import Unfollowed
+from gpuwitness.runtime.stock import interception
+from gpuwitness.runtime.stock.follow import follow, laid_out_alike, model_of, outs_of, plain_form
+from gpuwitness.runtime.stock.interception import Op, mapped, name_of, tensors_in
+from gpuwitness.runtime.stock.notes import Ledger
+from gpuwitness.runtime.stock.samples import CASTS, cut_for
+from gpuwitness.runtime.stock.signatures import computes, label, signature
+
+_CPU = torch.device("cpu")
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    """A copy on the host, with the same strides and alignment."""
+    if not x.numel():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_CPU)
+    lead = alignment(x) % 512 // x.itemsize
+    reach = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    room = torch.empty(lead + reach, dtype=x.dtype, device=_CPU)
+    room[lead:].copy_(x.detach().as_strided((reach,), (1,)))
+    return room.as_strided(x.shape, x.stride(), lead)
+
+
+def same_bits(ours: Any, theirs: Any, layouts: bool = True) -> bool:
+    """Of tensors in like nests, on any devices, and of their types and layouts; or of plain values."""
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(same_bits(*pair, layouts) for pair in zip(ours, theirs, strict=True))
+    if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+        return repr(ours) == repr(theirs)
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape) or (layouts and not laid_out_alike(ours, theirs)):
+        return False
+    ours, theirs = (torch.view_as_real(x) if x.is_complex() else x for x in (ours.detach(), theirs.detach()))
+    word = _WORDS[ours.itemsize]
+    return torch.equal(ours.view(word).to(theirs.device), theirs.view(word))
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Confirmer:
+    """With no `card` it confirms nothing, and only notes which calls are new."""
+
+    def __init__(self, card: Card | None, ledger: Ledger, generator: Callable[[], torch.Generator]) -> None:
+        self._card, self._ledger, self._generator = card, ledger, generator
+        self._began_s, self.spent_s = time.monotonic(), 0.0
+
+    def run(self, op: Op, args: Any, kwargs: dict[str, Any], compute: Callable[[], Any]) -> Any:
+        """Gives what `compute` gives, which runs the operator on the card just once."""
+        casts = name_of(op) in CASTS and kwargs.get("device") != _CPU and not any(x.is_cpu for x in tensors_in(args))
+        if not (computes(op) or casts):
+            return compute()
+        mark = signature(op, args, kwargs)
+        if not self._ledger.is_new(label(op), mark) or self._card is None:
+            return compute()
+        check, agrees = None, False
+        with self._on_the_side(op):
+            if self.spent_s > limits.CONFIRMING_S + limits.CONFIRMING_SHARE * (time.monotonic() - self._began_s):
+                raise _TooLarge
+            check = self._prepared(self._card, op, args, kwargs)
+        result = compute()
+        if check is None:
+            return result
+        with self._on_the_side(op):
+            if not (agrees := check(result)):
+                raise Unfollowed(f"{op}, to which this card gives other bits")
+        if agrees and not casts:
+            self._ledger.add_call(label(op), mark)
+        if not agrees:
+            with self._on_the_side(op):
+                self._try_again(op, args, kwargs, result)
+        return result
+
+    @contextmanager
+    def _on_the_side(self, op: Op) -> Iterator[None]:
+        """Nothing that happens here may cost the user their run, or change it."""
+        started_s, generators = time.monotonic(), (torch.default_generator, self._generator())
+        with interception.aside():
+            states = [each.get_state() for each in generators]
+            try:
+                yield
+            except Unfollowed as refusal:
+                self._ledger.note("unfollowed", refusal.what)
+            except (_TooLarge, MemoryError, torch.OutOfMemoryError):
+                self._ledger.note("unconfirmed", label(op))
+            except Exception as error:
+                self._ledger.note("unfollowed", f"{op}, whose model raised {type(error).__name__}")
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+        self.spent_s += time.monotonic() - started_s
+
+    def _try_again(self, op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        pure = not interception.written(op, args, kwargs) and torch.Tag.nondeterministic_seeded not in op.tags
+        first = next(tensors_in(result), None)  # Later results are often scratch space.
+        if not pure or op.namespace != "aten" or first is None or first.layout is not torch.strided:
+            return
+        if not same_bits(next(tensors_in(op(*args, **kwargs))), first):
+            self._ledger.note("unrepeatable", str(op))
+
+    def _prepared(self, card: Card, op: Op, args: Any, kwargs: dict[str, Any]) -> Callable[[Any], bool]:
+        """Keeps all that the operator may change, and returns a test of its result."""
+        named = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+        real, given = named[0] if named else self._generator(), list(tensors_in([args, kwargs]))
+        card.generator = Philox().set_state(real.get_state())
+        model, plain = model_of(op), plain_form(op)
+        if model and (confirm := model.confirm):
+            card.host_tensors = frozenset(id(x) for x in given if x.is_cpu)
+            return lambda result: confirm(card, result, *args, **kwargs)
+        if not model and plain and (model := model_of(plain)) and model.confirm:
+            rest = {name: x for name, x in kwargs.items() if name not in outs_of(op)}
+            test, apart = self._prepared(card, plain, args, rest), plain(*args, **rest)
+            agrees = test(apart)
+            return lambda result: agrees and same_bits(apart, result)
+
+        cut = cut_for(op, args, kwargs)
+        part = cut or (lambda x: x)
+        if sum(part(x).nbytes for x in given) > limits.CONFIRMED_BYTES:
+            raise _TooLarge
+        copies = {id(x): _stand_in(part(x)) for x in given}
+
+        def on_host(x: Any) -> Any:
+            if isinstance(x, torch.Generator | torch.device):
+                return _CPU if isinstance(x, torch.device) else card.generator
+            return mapped(lambda tensor: copies[id(tensor)], x)
+
+        def check(result: Any) -> bool:
+            card.host_tensors = frozenset(id(copies[id(x)]) for x in given if x.is_cpu)
+            ours = follow(card, op, [*map(on_host, args)], {k: on_host(x) for k, x in kwargs.items()})
+            changed = interception.written(op, args, kwargs)
+            drew_alike = torch.equal(card.generator.get_state(), real.get_state())
+            return drew_alike and same_bits([ours, on_host(changed)], mapped(part, [result, changed]), not cut)
+
+        return check

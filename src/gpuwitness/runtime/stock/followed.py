@@ -1,0 +1,97 @@
+"""A CPU that follows a card's stock kernels, as a script's device."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from gpuwitness.runtime import digests, torch_shim
+from gpuwitness.runtime.operators.stock import native
+from gpuwitness.runtime.operators.stock.table import Unfollowed
+from gpuwitness.runtime.pins import pinned
+from gpuwitness.runtime.stock import interception
+from gpuwitness.runtime.stock.device import StockDevice, host_pieces
+from gpuwitness.runtime.stock.interception import Op, tensors_in
+from gpuwitness.runtime.stock.notes import Stock
+from gpuwitness.runtime.stock.signatures import computes, label, signature
+from gpuwitness.runtime.stock.virtual import behind, following, on_device
+
+
+class FollowedCard(StockDevice):
+    """`orders` are those that a receipt of such a card has found."""
+
+    def __init__(self, profile: str, stock: Stock, orders: dict[str, str]) -> None:
+        super().__init__("CPU", profile, stock, dict(orders))
+        self._idle = False
+
+    @contextmanager
+    def entered(self, in_worker: Callable[[], None] | None = None) -> Iterator[None]:
+        torch_shim.use_defaults()
+        with (
+            following(self.card) as follower,
+            pinned(None, in_worker),
+            mock.patch.object(torch, "compile", self._compile),
+        ):
+            follower.around, follower.refused = self._around, self._refused
+            yield
+
+    def _refused(self, error: Any) -> None:
+        self.refusal = self.refusal or error
+
+    def _compile(self, model: Any = None, *, disable: bool = False, **_: Any) -> Any:
+        """Libraries wrap functions that they never call, so only a call is refused."""
+
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            self._refused(error := Unfollowed("torch.compile"))
+            raise error
+
+        if model is None:
+            return functools.partial(self._compile, disable=disable)
+        if isinstance(model, torch.nn.Module) and not disable:
+            refuse()
+        return model if disable else refuse
+
+    def _around(self, op: Op, args: Any, kwargs: dict[str, Any], compute: Callable[[], Any]) -> Any:
+        if computes(op) and self.ledger.is_new(label(op), mark := signature(op, args, kwargs)):
+            self.ledger.add_call(label(op), mark)
+        return self.observed(op, args, kwargs, functools.partial(_idly, op, compute) if self._idle else compute)
+
+    def set_idle(self, idle: bool) -> None:
+        self._idle = idle
+
+    def start_hashing(self, tensors: Sequence[Tensor]) -> Callable[[], list[bytes]]:
+        held = [behind(x).contiguous() for x in tensors]
+        found = [*map(host_pieces, held)] if len(held) < 2 else self.pieces([(x.data_ptr(), x.nbytes) for x in held])
+        return lambda: found
+
+    def generator_state(self) -> Tensor:
+        return self.card.generator.get_state()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return on_device(torch.zeros(tuple(shape), dtype=dtype, device="cpu"))
+
+    def pieces(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        views = [memoryview((ctypes.c_char * size).from_address(at)) for at, size in spans]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return [*pool.map(digests.pieces, views)]
+
+    def read(self, host_address: int, address: int, size: int) -> None:
+        ctypes.memmove(host_address, address, size)
+
+    write = read
+
+
+def _idly(op: Op, compute: Callable[[], Any]) -> Any:
+    with native.idle():
+        result = compute()
+    if computes(op) and not interception.is_mutable(op):
+        for x in tensors_in(result):
+            if not (x.is_floating_point() or x.is_cpu):
+                behind(x).zero_()  # It may go on to be an index.
+    return result

@@ -1,0 +1,55 @@
+"""Hashes real `cuda` tensors where they lie, without making the card wait for the host."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuwitness.cuda.driver import Device
+from gpuwitness.runtime import digests
+
+_THREADS = 64
+Span = tuple[int, int]
+
+
+def _packed(x: Tensor) -> Tensor:
+    """In row-major order, from an address that the kernel can read."""
+    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+class CardHasher:
+    def __init__(self, device: Device) -> None:
+        self._kernel = device.load("training/digest.cu").kernel("digest")
+        self._spans: Sequence[Span] = ()
+
+    def of_tensors(self, tensors: Sequence[Tensor]) -> Callable[[], list[bytes]]:
+        held = [*map(_packed, tensors)]  # The stream's order keeps a copy's memory as it is until it is hashed.
+        return self.start([(x.data_ptr(), x.nbytes) for x in held])
+
+    def start(self, spans: Sequence[Span]) -> Callable[[], list[bytes]]:
+        """Queues the work. The function that it returns waits, and gives `digests.pieces` of each span."""
+        if not any(size for _, size in spans):
+            return lambda: [b""] * len(spans)
+        if spans != self._spans:  # A state lies in the same places at every step.
+            table, self._ends = digests.piece_table(spans)
+            self._spans, self._table = spans, torch.from_numpy(table).to("cuda")
+        count, ends = len(self._table), self._ends
+        hashes = torch.empty((count, 32), dtype=torch.uint8, device="cuda")
+        stream: Any = SimpleNamespace(handle=torch.cuda.current_stream().cuda_stream)
+        table_at, hashes_at = (ctypes.c_uint64(x.data_ptr()) for x in (self._table, hashes))
+        self._kernel(-(-count // _THREADS), _THREADS, table_at, ctypes.c_uint32(count), hashes_at, stream=stream)
+        fetched, arrival = hashes.to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call,unused-ignore]
+        rows = fetched.numpy()
+        arrival.record()
+
+        def finish() -> list[bytes]:
+            arrival.synchronize()
+            return [part.tobytes() for part in np.split(rows, ends[:-1])]
+
+        return finish
