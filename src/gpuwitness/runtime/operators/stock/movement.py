@@ -15,7 +15,7 @@ aten: Any = torch.ops.aten
 
 exact("""
     empty empty_strided _efficientzerotensor resize_ is_set_to fill_.Scalar zero_ eye
-    tril_indices triu_indices copy_ _local_scalar_dense equal _assert_async
+    tril_indices triu_indices _local_scalar_dense equal _assert_async
     flip tril triu gather index index_select take masked_select masked_scatter_ nonzero nonzero_static
     index_fill_.int_Scalar scatter.value repeat_interleave.Tensor im2col searchsorted bucketize
 """)
