@@ -80,7 +80,9 @@ def outcomes_of(info, sample):
         inputs = [x for x in tensors_in([args, named]) if x.requires_grad]
         if outputs and inputs:
             with aside():
-                slopes = [((torch.arange(x.numel()) % 7 - 2.25) / 3).view(x.shape).to(x.dtype) for x in outputs]
+                slopes = [
+                    ((torch.arange(x.numel()) % 7 - 2.25) / 3).view(x.shape).to(x.dtype) for x in outputs
+                ]
             slopes = [slope.to(x.device) for slope, x in zip(slopes, outputs, strict=True)]
             yield digest_of(torch.autograd.grad(outputs, inputs, slopes, allow_unused=True))
     except Unfollowed as refusal:
@@ -132,7 +134,9 @@ def sweep(sides):
 
 
 def rows_of(side):
-    lines = (line for path in options.folder.glob(f"{side}-*.jsonl") for line in path.read_text().splitlines())
+    lines = (
+        line for path in options.folder.glob(f"{side}-*.jsonl") for line in path.read_text().splitlines()
+    )
     return {(name, dtype): found for name, dtype, found in map(json.loads, lines)}
 
 

@@ -16,7 +16,7 @@ from gpuwitness.runtime.backends import plans
 from gpuwitness.runtime.backends.cpu import Cpu
 from gpuwitness.runtime.backends.cuda import Card
 from gpuwitness.runtime.device import virtual_device
-from gpuwitness.runtime.state import digests_of
+from gpuwitness.runtime.script.pinned import digests_of
 
 EVERY = CASES | RANDOM_CASES
 BF16, F32 = torch.bfloat16, torch.float32

@@ -30,6 +30,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     name: str
     profile: str | None = None
     """None where nobody has published how the design adds."""
+    sms: int | None = None
+    """Stock kernels' orders follow from it. None where they are not modelled."""
     memory_sizes_mib: tuple[int, ...]
     """As NVML reports it, for each variant: with ECC on and off, say."""
     tflops: float

@@ -116,7 +116,14 @@ RECEIPT_SAVED_WEIGHTS = 32  # The latest files of weights that a run wrote.
 RECEIPT_ARGUMENT_CHARS = 100_000
 WEIGHTS_CONFIG_BYTES = 16 * MIB  # A classifier's config lists its labels.
 RECEIPT_CALLS = 10_000  # Operators traced in the first step.
-CONFIRMING_S, CONFIRMING_SHARE = 60, 0.1  # A run may spend this, and this share of its time, trying cuBLASLt.
+CONFIRMING_S, CONFIRMING_SHARE = (
+    60,
+    0.1,
+)  # A run may spend this, and this share of its time, confirming kernels.
+CONFIRMED_BYTES = 8 * GIB  # The arguments of one stock call that are copied to the host, to confirm it.
+WATCHED_STEPS = 32  # In these a card's stock calls are confirmed. Later ones cost a run nothing.
+RECEIPT_SIGNATURES = 8192  # Of different stock calls. Each takes 6 bytes.
+RECEIPT_ORDERS = 1000  # Of products that cuBLAS adds in an unusual order. Each takes some 80 bytes.
 COMMAND_CHARS = 8 * KIB  # A script and its arguments, as shown to whoever replays them.
 WEIGHTS_HEADER_BYTES = 100 * MIB  # As in safetensors itself.
 STATE_MANIFEST_BYTES = 256 * MIB  # About 20 bytes for each value that a script reads between two states.

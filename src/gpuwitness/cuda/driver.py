@@ -111,6 +111,11 @@ class Device:
                 self._context = self.cuda.get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
         self.cuda.call("cuCtxSetCurrent", self._context)
 
+    def share(self) -> None:
+        """Takes the primary context as it is. Changing how it waits would slow the PyTorch that shares it."""
+        with self._lock:
+            self._context = self._context or self.cuda.get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
+
     def free_bytes(self) -> int:
         self.bind()
         return int(self.cuda.get(c_size_t, "cuMemGetInfo_v2", byref(c_size_t())))

@@ -4,6 +4,9 @@ import functools
 import hashlib
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 PIECE_BYTES = 16 << 10
 """Small enough to give every thread of a card a piece of a gigabyte."""
 DIGEST_BYTES = 32
@@ -19,6 +22,16 @@ def pieces(data: memoryview) -> bytes:
     return b"".join(
         hashlib.sha256(data[at : at + PIECE_BYTES]).digest() for at in range(0, data.nbytes, PIECE_BYTES)
     )
+
+
+def piece_table(spans: Sequence[tuple[int, int]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each piece's address and length, for kernels/training/digest.cu, and where each span's pieces end."""
+    addresses, sizes = np.array(spans, np.int64).reshape(-1, 2).T
+    counts = -(-sizes // PIECE_BYTES)
+    ends = np.cumsum(counts)
+    offsets = (np.arange(counts.sum()) - np.repeat(ends - counts, counts)) * PIECE_BYTES
+    lengths = np.minimum(np.repeat(sizes, counts) - offsets, PIECE_BYTES)
+    return np.stack([np.repeat(addresses, counts) + offsets, lengths], 1), ends
 
 
 @functools.lru_cache(1 << 10)

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -11,9 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.optim import Optimizer
-
-from gpuwitness.runtime import digests
-from gpuwitness.runtime.backends.pinned_calls import Here, dense, on
 
 # As safetensors names them.
 _TYPE_NAMES = {
@@ -36,18 +33,9 @@ def bytes_of(x: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * x.nbytes).from_address(x.data_ptr()))
 
 
-def digests_of(tensors: Sequence[Tensor]) -> list[bytes]:
-    """Each is hashed where it lies."""
-    found: dict[int, bytes] = {}
-    forms = [(_TYPE_NAMES[x.dtype], x.shape) for x in tensors]
-    # The card's come last, since it may still be at work.
-    for machine in (Here.host, Here.device):
-        with on(machine):
-            held = {i: dense(x) for i, x in enumerate(tensors) if x.is_cpu is machine.is_host}
-            found |= dict(
-                zip(held, machine.digests([(x.data_ptr(), x.nbytes) for x in held.values()]), strict=True)
-            )
-    return [digests.tensor_digest(*form, found[i]) for i, form in enumerate(forms)]
+def form_of(x: Tensor) -> tuple[str, torch.Size]:
+    """What a digest says of a tensor, beside its bytes."""
+    return _TYPE_NAMES.get(x.dtype, str(x.dtype)), x.shape
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -75,11 +75,25 @@ def bytes_of(x):
     return rows.numpy().reshape(x.numel(), x.itemsize)
 
 
-def virtual_card():
+def virtual_card(orders):
     from gpuwitness.runtime.operators.stock.card import Card
     from gpuwitness.runtime.stock.virtual import following
 
-    return following(Card("hopper", 132, (2, 11)))
+    return following(Card("hopper", 132, (2, 11), orders))
+
+
+def orders_of(cases):
+    """As `record` finds them."""
+    from gpuwitness.cuda import driver
+    from gpuwitness.runtime.stock.real import RealCard
+
+    card = RealCard(driver.devices()[0], confirming=True)
+    with card.entered():
+        for name, case in cases.items():
+            outputs_of(name, case)
+            if (news := card.ledger.news()) and (news.unfollowed or news.unconfirmed):
+                print(f"{name}: {news.unfollowed} {news.unconfirmed}", flush=True)
+    return card.card.orders
 
 
 def on_card(cases, options):
@@ -100,6 +114,7 @@ def on_card(cases, options):
             print(f"{name}: the card raised {error!r:.300}", flush=True)
     options.folder.mkdir(parents=True, exist_ok=True)
     recording = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "digests": digests}
+    recording["orders"] = orders_of({name: cases[name] for name in digests}) if options.orders else {}
     (options.folder / f"{options.family}.json").write_text(json.dumps(recording, indent=0) + "\n")
     torch.save(kept, options.folder / f"{options.family}.pt")
     print(f"{options.family}: {len(digests)} of {len(cases)} cases recorded")
@@ -144,11 +159,12 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("-k", default="", help="only the cases whose names match this expression")
     parser.add_argument("--kernels", action="store_true", help="also keep the names of the kernels")
+    parser.add_argument("--orders", action="store_true", help="also find the orders of closed libraries")
     parser.add_argument("--raw-mb", type=int, default=4, help="keep this much of the outputs in all")
     parser.add_argument("--each-kb", type=int, default=256, help="and this much of one case's")
     options = parser.parse_args()
     chosen = {name: case for name, case in cases_of(options.family).items() if re.search(options.k, name)}
     if options.where == "card":
         sys.exit(on_card(chosen, options))
-    with virtual_card():
+    with virtual_card(json.loads((options.folder / f"{options.family}.json").read_text())["orders"]):
         sys.exit(on_cpu(chosen, options))

@@ -29,11 +29,12 @@ def test_the_cpu_gives_the_cards_bits(family, path, monkeypatch):
     if PATHS.index(path) > PATHS.index(widest):
         pytest.skip(f"this CPU has no {path}")
     monkeypatch.setenv("GPUWITNESS_VECTORS", path)
-    recorded = json.loads((harness.HERE / "recordings" / f"{family}.json").read_text())["digests"]
+    recording = json.loads((harness.HERE / "recordings" / f"{family}.json").read_text())
+    recorded = recording["digests"]
     cases = {name: case for name, case in harness.cases_of(family).items() if not name.startswith("large/")}
     # The narrower paths are slow, so each takes a fifth of the cases.
     names = list(cases)[:: 1 if path == widest else 5]
-    with harness.virtual_card():
+    with harness.virtual_card(recording["orders"]):
         found = {name: outcome(name, cases[name]) for name in names}
     wanted = {name: "refused" if name.startswith("refused/") else recorded.get(name) for name in names}
     assert [name for name in names if found[name] != wanted[name]] == []

@@ -9,6 +9,7 @@ import gpuwitness
 from gpuwitness.views import output
 
 Steps = Annotated[int | None, typer.Option(help="Stop after this many optimizer steps.", metavar="N")]
+Stock = Annotated[bool, typer.Option("--stock", help="Use PyTorch's own kernels, not gpuwitness's.")]
 SaveEvery = Annotated[
     int | None, typer.Option(help="Keep a state after every N steps, for `replay --segments`.", metavar="N")
 ]
@@ -17,9 +18,16 @@ SaveEvery = Annotated[
 def predict(
     script: output.Script,
     card: Annotated[
-        str, typer.Option("--for", help="The card, such as h100, or a profile file.", metavar="CARD")
+        str,
+        typer.Option(
+            "--for", help="The card, such as h100, a profile file, or a receipt of it.", metavar="CARD"
+        ),
     ],
     arguments: output.Arguments = None,
+    stock: Stock = False,
+    torch: Annotated[
+        str | None, typer.Option(help="The card's torch, if not the one installed here.", metavar="VERSION")
+    ] = None,
     out: output.Out = None,
     steps: Steps = None,
     save_every: SaveEvery = None,
@@ -28,7 +36,15 @@ def predict(
     """Write down, on a CPU and to the byte, what a script will train on a card."""
     output.run(
         lambda progress: gpuwitness.predict(
-            script, arguments or (), card=card, out=out, steps=steps, save_every=save_every, progress=progress
+            script,
+            arguments or (),
+            card=card,
+            stock=stock,
+            torch=torch,
+            out=out,
+            steps=steps,
+            save_every=save_every,
+            progress=progress,
         ),
         as_json,
     )
@@ -37,6 +53,7 @@ def predict(
 def record(
     script: output.Script,
     arguments: output.Arguments = None,
+    stock: Stock = False,
     against: Annotated[
         Path | None,
         typer.Option(help="Stop at the first step that differs from this receipt.", metavar="FILE"),
@@ -51,6 +68,7 @@ def record(
         lambda progress: gpuwitness.record(
             script,
             arguments or (),
+            stock=stock,
             against=against,
             out=out,
             steps=steps,

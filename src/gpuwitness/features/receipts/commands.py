@@ -17,8 +17,8 @@ from gpuwitness.evidence.trust import Trust
 from gpuwitness.features.receipts.arguments import restored
 from gpuwitness.features.receipts.job import Job, require_counts
 from gpuwitness.features.receipts.judge import Comparison, Judge
-from gpuwitness.features.receipts.profiles import profile_of
-from gpuwitness.features.receipts.receipt import End, Outputs, Receipt, ReceiptResult, shown, stopped
+from gpuwitness.features.receipts.profiles import target_of
+from gpuwitness.features.receipts.receipt import End, Outputs, Receipt, ReceiptResult, listed, shown, stopped
 from gpuwitness.features.receipts.segments.audit import Audit, audit
 from gpuwitness.features.receipts.segments.orders import Order
 from gpuwitness.features.receipts.weights import check_weights
@@ -33,21 +33,27 @@ def predict(
     arguments: Sequence[str] = (),
     *,
     card: str,
+    stock: bool = False,
+    torch: str | None = None,
     out: Place | None = None,
     steps: int | None = None,
     save_every: int | None = None,
     progress: Progress = silent,
 ) -> ReceiptResult:
-    """Writes down, on this CPU, what a script will train on a `card` such as "H100", or on a profile."""
+    """Writes down, on this CPU, what a script will train on a `card` such as "H100", or on a profile.
+
+    With `stock` it follows PyTorch's own kernels, as the card's version of `torch` has them.
+    """
     require_counts(save_every=save_every)
     job = Job(script, arguments, steps, None, progress)
-    return job.predict(profile_of(card), out, save_every)
+    return job.predict(target_of(card, stock, torch), out, save_every)
 
 
 def record(
     script: Place,
     arguments: Sequence[str] = (),
     *,
+    stock: bool = False,
     against: Place | None = None,
     out: Place | None = None,
     steps: int | None = None,
@@ -68,7 +74,7 @@ def record(
     # The new receipt is not the worse for having been held to a part of its run. That is for this reader.
     part = min(filter(None, (steps, stop)), default=None)
     judge = reference and Judge(reference, part, believed=True, own_inputs=True)
-    result = job.apart(functools.partial(job.record, judge, out, simulated, save_every))
+    result = job.apart(functools.partial(job.record, judge, out, simulated, save_every, stock))
     if stop and not own and part != steps:
         return _with(result, [stopped(stop, asked=False)])
     return result
@@ -105,7 +111,10 @@ def replay(
     ):
         if wrong:
             raise WitnessError("bad-usage", message)
-    if reference.setup.profile not in PROFILES:
+    if not gpu and (names := reference.kernels("unfollowed")):
+        message = f"A CPU cannot follow {listed(names)}; redo this receipt on a like card, with --gpu."
+        raise WitnessError("not-followed", message)
+    if reference.setup.profile not in PROFILES and not (gpu and reference.setup.stock):
         raise WitnessError("other-profile", f"There is no profile '{printable(reference.setup.profile)}'.")
     if weights is not None:  # So that a file that cannot be read is known before the run.
         check_weights(None, None, Path(weights))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -18,13 +18,13 @@ from gpuwitness.core.progress import Progress
 from gpuwitness.core.refusal import Refusal
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Verdict
-from gpuwitness.cuda import driver
 from gpuwitness.features.receipts import receipt as receipts
 from gpuwitness.features.receipts.arguments import scrubbed, split
 from gpuwitness.features.receipts.cost import cost_of_steps, spoken
 from gpuwitness.features.receipts.files import script_sha256
 from gpuwitness.features.receipts.judge import Judge
-from gpuwitness.features.receipts.receipt import Event, File, Receipt, ReceiptResult, Setup
+from gpuwitness.features.receipts.profiles import Target
+from gpuwitness.features.receipts.receipt import Event, File, Origin, Receipt, ReceiptResult, Setup
 from gpuwitness.features.receipts.rewind import is_inside, rewind
 from gpuwitness.features.receipts.segments.resume_folder import ResumeFolder
 from gpuwitness.features.receipts.writing import (
@@ -36,11 +36,12 @@ from gpuwitness.features.receipts.writing import (
     write,
 )
 from gpuwitness.runtime import process
+from gpuwitness.runtime.stock.notes import Stock
 from gpuwitness.runtime.versions import ARITHMETIC, ARITHMETICS
 
 if TYPE_CHECKING:
     from gpuwitness.features.receipts.segments.stepper import Stepper
-    from gpuwitness.runtime.backends.machine import Machine
+    from gpuwitness.runtime.script.choice import Maker
 
 T = TypeVar("T")
 Saving = tuple[Path, int]
@@ -63,6 +64,15 @@ def arithmetic_for(reference: Receipt | None) -> int:
     """The version of the operators to run beside a receipt. An unknown one is then named as a difference."""
     theirs = reference.setup.arithmetic if reference else ARITHMETIC
     return theirs if theirs in ARITHMETICS else ARITHMETIC
+
+
+def replaying(reference: Receipt, gpu: bool) -> "Maker":
+    from gpuwitness.runtime.script.choice import on_card, on_cpu
+
+    setup, arithmetic = reference.setup, arithmetic_for(reference)
+    if gpu:
+        return on_card(arithmetic, setup.stock is not None, confirming=False)
+    return on_cpu(setup.profile, arithmetic, setup.stock, reference.orders)
 
 
 def apart(work: Callable[[], T], arguments: Sequence[str], arithmetic: int, **how: Any) -> T:
@@ -116,13 +126,13 @@ class Job:
         script = str(self.script), self._sha256, self._public
         return ResumeFolder(*task, self.arithmetic, *script, str(Path.cwd()), self._steps)
 
-    def predict(self, profile: str, out: Place | None, save_every: int | None) -> ReceiptResult:
+    def predict(self, target: Target, out: Place | None, save_every: int | None) -> ReceiptResult:
         """The receipt is written by this process, since the script's can change no file."""
-        setup, keeping = self._setup("predicted", profile, "CPU"), None
+        setup, keeping = self._setup("predicted", target.profile, "CPU", target.stock), None
         with ExitStack() as stack:
             resuming = None
             if save_every is None:
-                resuming = stack.enter_context(self.resume_folder("predict", profile, str(out)))
+                resuming = stack.enter_context(self.resume_folder("predict", repr(target), str(out)))
                 if out:
                     clear_the_way(resuming, Path(out), setup)
 
@@ -130,7 +140,7 @@ class Job:
                 nonlocal keeping
                 keeping = process.Keeping(Path(f"{path}.files"))
                 saving = (states_beside(path), save_every) if save_every else None
-                work = functools.partial(self._predict, profile, process.Callback(keep), saving, resuming)
+                work = functools.partial(self._predict, target, process.Callback(keep), saving, resuming)
                 writable = [resuming.folder if resuming else states_beside(path)]
                 self.apart(work, protect=True, writable=writable, keeping=keeping)
 
@@ -142,46 +152,49 @@ class Job:
         return result
 
     def _predict(
-        self, profile: str, keep: Keep, saving: Saving | None, resuming: ResumeFolder | None
+        self, target: Target, keep: Keep, saving: Saving | None, resuming: ResumeFolder | None
     ) -> None:
-        from gpuwitness.runtime.backends.cpu import Cpu
+        from gpuwitness.runtime.script.choice import on_cpu
 
-        self._run(Cpu(profile), None, keep, saving, resuming)
+        self._run(
+            on_cpu(target.profile, self.arithmetic, target.stock, target.orders), None, keep, saving, resuming
+        )
 
     def record(
-        self, judge: Judge | None, out: Place | None, simulated: bool, save_every: int | None
+        self, judge: Judge | None, out: Place | None, simulated: bool, save_every: int | None, stock: bool
     ) -> ReceiptResult:
-        device = driver.devices()[0]
-        from gpuwitness.runtime.backends.cuda import Card
+        from gpuwitness.runtime.script.choice import on_card
 
-        machine = Card(device)
+        device = on_card(self.arithmetic, stock, confirming=True)()
 
         def run(keep: Keep, path: Path) -> None:
-            self._run(machine, judge, keep, (states_beside(path), save_every) if save_every else None, None)
+            saving = (states_beside(path), save_every) if save_every else None
+            self._run(lambda: device, judge, keep, saving, None)
 
-        setup = self._setup("recorded", machine.profile, machine.name)
+        setup = self._setup("recorded", device.profile, device.name, device.stock)
         return write(setup, judge, out, simulated, save_every is not None, run)
 
     def replay(self, judge: Judge, gpu: bool, resuming: ResumeFolder) -> Judge:
-        from gpuwitness.runtime.backends.choice import replaying_machine
-
-        machine = replaying_machine(judge.reference.setup.profile, gpu)
-        if not judge.see(self._setup("predicted", machine.profile, machine.name)):
+        maker = replaying(judge.reference, gpu)
+        device = maker()
+        origin: Origin = "recorded" if gpu else "predicted"
+        if not judge.see(self._setup(origin, device.profile, device.name, device.stock)):
             cost = "" if gpu else cost_of_steps(judge.reference, self._total)
             self._progress(f"Redoing {self._total} steps{cost}", 0, self._total)
             rewind(judge.reference, self.script, [resuming.folder])
-            self._run(machine, judge, lambda event: None, None, resuming)
+            # Saving states would have a real card watched throughout, and it is quick to start again.
+            self._run(maker, judge, lambda event: None, None, None if device.runs_ahead else resuming)
         raise_errors(judge)
         return judge
 
-    def _setup(self, origin: Literal["predicted", "recorded"], profile: str, machine: str) -> Setup:
+    def _setup(self, origin: Origin, profile: str, machine: str, stock: Stock | None) -> Setup:
         against = self._reference.root if self._reference else None
         script = self.script.name, self._sha256, self._public
-        return Setup(origin, self.arithmetic, profile, machine, *script, against)
+        return Setup(origin, self.arithmetic, profile, machine, *script, against, stock)
 
     def _run(
         self,
-        machine: "Machine",
+        maker: "Maker",
         judge: Judge | None,
         keep: Keep,
         saving: Saving | None,
@@ -191,7 +204,6 @@ class Job:
         from gpuwitness.features.receipts.segments.resume import resumed
         from gpuwitness.features.receipts.segments.stepper import saver
         from gpuwitness.runtime.script.main import Stop
-        from gpuwitness.runtime.script.pinned import PinnedDevice
 
         def emit(event: Event) -> None:
             keep(event)
@@ -199,9 +211,8 @@ class Job:
                 raise Stop
 
         def attempt(stepper: "Stepper | None", emit: Callable[[Event], None]) -> None:
-            machine.arithmetic = self.arithmetic
             with chdir("."):
-                observer = Observer(PinnedDevice(machine), emit, self._report, stepper)
+                observer = Observer(maker(), emit, self._report, stepper)
                 observer.run(self.script, self.arguments, self._steps)
 
         self.require_files()

@@ -7,6 +7,7 @@ from gpuwitness.arithmetic.designs import MEASURED
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.features.receipts.judge_inputs import Files, Surroundings, doubt
+from gpuwitness.features.receipts.judge_kernels import StockKernels
 from gpuwitness.features.receipts.receipt import (
     End,
     Event,
@@ -23,6 +24,7 @@ from gpuwitness.features.receipts.receipt import (
     stopped,
 )
 from gpuwitness.runtime import digests
+from gpuwitness.runtime.stock.notes import Kernels
 
 _UNNAMED = (
     "the runs differ in inputs that have no name: in what the script sent to the device, in its seed or "
@@ -75,6 +77,7 @@ class Judge:
         self.findings: list[Finding] = []
         self.agreed_steps = 0
         self.files, self._surroundings = Files(reference, own_inputs), Surroundings(reference)
+        self._kernels = StockKernels(reference)
         self.end: End | None = None
         """This run's."""
         self.to_the_end = False
@@ -112,6 +115,8 @@ class Judge:
                 pass
             case Library() | Variable() if self._difference is None:
                 self._surroundings.see(event)
+            case Kernels() if self._difference is None:
+                self._kernels.see(event)
             case File():
                 late = self._step >= self.reference.last_step
                 self.findings += filter(None, [self.files.see(event, late)])
@@ -134,7 +139,13 @@ class Judge:
         self._alike = False
 
     def _see_setup(self, ours: Setup) -> None:
-        theirs = self.reference.setup
+        theirs, self._kernels.setup = self.reference.setup, ours
+        if (ours.stock is None) != (theirs.stock is None):
+            kinds = ("stock", "pinned", "give") if theirs.stock else ("pinned", "stock", "leave out")
+            self._unlike(
+                "other-kernels",
+                "The receipt is of {} kernels, and this run of {}; {} --stock.".format(*kinds),
+            )
         if ours.arithmetic != theirs.arithmetic:
             versions = (
                 f"version {theirs.arithmetic} of gpuwitness's operators, and this run {ours.arithmetic}"
@@ -260,6 +271,7 @@ class Judge:
     def _doubts(self) -> Iterator[Finding]:
         yield from self._surroundings.doubts()
         yield from self.files.doubts()
+        yield from self._kernels.doubts(None if self.end else self._step)
         # Other arguments are cause enough, and are no accident.
         if self._unnamed and not self._other_arguments:
             yield self._unnamed

@@ -13,7 +13,10 @@ def sections(result: ReceiptResult, record: Record) -> Iterator[Section]:
     receipt = Receipt(record)
     setup = receipt.setup
     facts = [("Steps", f"{result.steps:,}"), ("Arithmetic", result.profile)]
-    if result.stock_share is not None:
+    if result.stock:
+        facts.append(("Stock kernels", str(result.stock)))
+        facts += [("Confirmed operators", ", ".join(result.confirmed))] * bool(result.confirmed)
+    elif result.stock_share is not None:
         facts.append(("Multiply-adds on stock kernels", f"{result.stock_share:.0%}"))
     facts += [(each.name, each.version) for each in receipt.each(Library)]
     yield Section(

@@ -1,17 +1,74 @@
-"""The design that `predict --for` names."""
+"""The card that `predict --for` names."""
 
+import importlib.metadata
 import os
+import re
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpuwitness import catalog
 from gpuwitness.arithmetic.profile_file import load_profile, matching
 from gpuwitness.core.errors import WitnessError
-from gpuwitness.runtime.versions import PROFILES
+from gpuwitness.core.text import printable
+from gpuwitness.features.receipts.receipt import read_receipt
+from gpuwitness.runtime.stock.notes import MODELLED, Stock
+from gpuwitness.runtime.versions import OLDEST_TORCH, PROFILES, minor_version
+
+_RECEIPT_ADVICE = "Record a few steps there with `record --stock --steps 2`, and give --for that receipt."
 
 
-def profile_of(card: str) -> str:
+class Target(NamedTuple):
+    profile: str
+    stock: Stock | None
+    orders: dict[str, str]
+
+
+def target_of(card: str, stock: bool, torch: str | None) -> Target:
+    if torch is not None and not stock:
+        raise WitnessError("bad-usage", "--torch goes with --stock.")
+    release = None if torch is None else _release(torch)
+    if card.lower().endswith(".gwr"):
+        receipt = read_receipt(card)
+        profile, theirs = receipt.setup.profile, receipt.setup.stock
+        if profile not in PROFILES:
+            raise WitnessError("bad-card", f"There is no profile '{printable(profile)}', which {card} has.")
+        if not stock:
+            return Target(profile, None, {})
+        if theirs is None:
+            raise WitnessError("bad-card", f"{card} is not of stock kernels. {_RECEIPT_ADVICE}")
+        return Target(profile, replace(theirs, torch=release or theirs.torch), receipt.orders)
+    profile = _profile_of(card)
+    if not stock:
+        return Target(profile, None, {})
+    release = release or minor_version(importlib.metadata.version("torch"))
+    return Target(profile, Stock(_sms_of(card), release, MODELLED["cuda"], MODELLED["cublas"]), {})
+
+
+def _release(torch: str) -> str:
+    found = re.fullmatch(r"v?(\d{1,3})\.(\d{1,3})([.+a-z].*)?", torch.strip().lower())
+    if not found or (int(found[1]), int(found[2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise WitnessError("bad-usage", f"--torch is a version from {oldest} on, not '{printable(torch)}'.")
+    return f"{int(found[1])}.{int(found[2])}"
+
+
+def _sms_of(card: str) -> int:
+    """Of the family's first model, if no variant is named: `h100` is the SXM."""
+    named = card.strip().lower() not in PROFILES and not _is_file(card)
+    if not (sms := named and catalog.parse_expect(card).models[0].sms):
+        raise WitnessError("bad-card", f"Stock kernels are modelled for the H100 and H200. {_RECEIPT_ADVICE}")
+    return sms
+
+
+def _is_file(card: str) -> bool:
+    return card.lower().endswith(".json") or os.path.isfile(card)  # noqa: PTH113  # It never raises.
+
+
+def _profile_of(card: str) -> str:
     if card.strip().lower() in PROFILES:
         return card.strip().lower()
-    if card.lower().endswith(".json") or os.path.isfile(card):  # noqa: PTH113  # It never raises.
+    if _is_file(card):
         return _profile_like(card)
     try:
         expected = catalog.parse_expect(card)

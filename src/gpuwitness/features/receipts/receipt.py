@@ -21,10 +21,12 @@ from gpuwitness.evidence.kinds import Kind, Log
 from gpuwitness.evidence.record import open_record
 from gpuwitness.features.receipts.arguments import split
 from gpuwitness.runtime.digests import DIGEST_BYTES
+from gpuwitness.runtime.stock.notes import SIGNATURE_BYTES, Kernels, Stock
 
 ALL_VARIABLES = "*"
 """Stands for a script's going through its whole environment."""
 
+Origin = Literal["predicted", "recorded"]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -40,7 +42,7 @@ def is_hashed(step: int) -> bool:
 
 
 class Setup(msgspec.Struct, frozen=True):
-    origin: Literal["predicted", "recorded"]
+    origin: Origin
     arithmetic: int
     profile: str
     machine: str
@@ -50,6 +52,8 @@ class Setup(msgspec.Struct, frozen=True):
     """With `<secret:NAME>` for each secret, and `<home>` for the user's home."""
     against: Hash | None = None
     """The root of the receipt that this run was held to as it went."""
+    stock: Stock | None = None
+    """The card, if the run is on PyTorch's own kernels."""
 
 
 class File(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -157,7 +161,7 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of a stopped run: the digests that make up its last step's root, among which are those of `models`."""
 
 
-Event = Setup | File | Library | Variable | Names | Trace | Step | Saved | Outputs | End | Finding
+Event = Setup | File | Library | Variable | Names | Trace | Kernels | Step | Saved | Outputs | End | Finding
 EVENTS: dict[str, Any] = {
     "setup": Setup,
     "file": File,
@@ -165,6 +169,7 @@ EVENTS: dict[str, Any] = {
     "variable": Variable,
     "names": Names,
     "trace": Trace,
+    "kernels": Kernels,
     "step": Step,
     "saved": Saved,
     "outputs": Outputs,
@@ -230,6 +235,9 @@ class Receipt:
             len(self.outputs.made) > limits.RECEIPT_OTHER_FILES or len(self.outputs.rewritten) > len(files)
         ):
             yield "has too many outputs"
+        calls = [each for kernels in self.each(Kernels) for each in kernels.calls.values()]
+        if sum(map(len, calls)) > limits.RECEIPT_SIGNATURES * SIGNATURE_BYTES:
+            yield "has too many kernels"
         if self.end and self.end.state and not is_tied(self.end, self.steps.get(self.last_step), self.names):
             yield "ends with other weights than those of its last step"
 
@@ -238,6 +246,15 @@ class Receipt:
         """Of the state at the last step."""
         last = [*self.each(Names)][-1:]
         return last[0].tensors if last else ()
+
+    @property
+    def orders(self) -> dict[str, str]:
+        """As the run found or took them, for the calls whose order a closed library chooses."""
+        return {call: order for kernels in self.each(Kernels) for call, order in kernels.orders.items()}
+
+    def kernels(self, kind: str) -> tuple[str, ...]:
+        """`kind` is one of the lists in `Kernels`."""
+        return tuple(dict.fromkeys(name for each in self.each(Kernels) for name in getattr(each, kind)))
 
     @property
     def is_old(self) -> bool:
@@ -280,6 +297,12 @@ class ReceiptResult(Result, frozen=True, kw_only=True):
     against: str | None
     stock_share: float | None
     """Of the multiply-adds in products and attention. None for a prediction, which runs on no card."""
+    stock: Stock | None = None
+    confirmed: tuple[str, ...] = ()
+    """Operators with calls to which the card gave the CPU's bits."""
+    unconfirmed: tuple[str, ...] = ()
+    unfollowed: tuple[str, ...] = ()
+    unrepeatable: tuple[str, ...] = ()
 
 
 def shown(script: str, arguments: Sequence[str]) -> str:
@@ -299,6 +322,13 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(map(printable, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
+_KERNEL_NOTES = {
+    "unfollowed": "A CPU cannot follow {}; `replay --gpu` on a like card can redo the run.",
+    "unconfirmed": "Some calls of {} were not held to the CPU's model.",
+    "unrepeatable": "The card may not repeat its own bits in {}, so even `replay --gpu` may differ.",
+}
+
+
 def decide(log: Log, policy: Policy) -> ReceiptResult:
     receipt = Receipt(log)
     # A signer's word can lower the verdict on its own run, and never raise it.
@@ -311,6 +341,9 @@ def decide(log: Log, policy: Policy) -> ReceiptResult:
         findings.append(Finding("broke-off", message, Verdict.INCONCLUSIVE))
     elif not receipt.end.whole:
         findings.append(stopped(receipt.last_step))
+    kernels = {kind: receipt.kernels(kind) for kind in _KERNEL_NOTES}
+    findings += (Finding(k, _KERNEL_NOTES[k].format(listed(names))) for k, names in kernels.items() if names)
+    called = sorted({name for each in receipt.each(Kernels) for name in each.calls})
     message = "Alone, a receipt is its signer's word; `gpuwitness replay` or `compare` tests it."
     findings.append(Finding("not-replayed", message))
     work, setup = receipt.end.multiply_adds if receipt.end else {}, receipt.setup
@@ -327,6 +360,9 @@ def decide(log: Log, policy: Policy) -> ReceiptResult:
         steps=receipt.last_step,
         against=setup.against,
         stock_share=work.get("stock", 0) / sum(work.values()) if on_card else None,
+        stock=setup.stock,
+        confirmed=tuple(called) if setup.origin == "recorded" else (),
+        **kernels,
     )
 
 

@@ -16,7 +16,11 @@ from gpuwitness.views.terminal import details
 def _(result: ReceiptResult) -> Iterator[RenderableType]:
     script, profile = shown(result.script, result.arguments), printable(result.profile)
     yield Text(f"{result.steps} steps of {script}, {result.origin} in {profile} arithmetic.")
-    if result.stock_share is not None:
+    if result.stock:
+        yield Text(f"Stock kernels: {printable(str(result.stock))}.")
+        if result.confirmed:
+            yield Text(f"The card gave the CPU's bits in {len(result.confirmed)} operators.")
+    elif result.stock_share is not None:
         yield Text(
             f"Stock kernels did {result.stock_share:.1%} of the multiply-adds, and pinned ones the rest."
         )

@@ -73,14 +73,9 @@ class _Pieces:
     """The table of pieces to hash, on the card. A state lies in the same places at every step."""
 
     def __init__(self, card: Machine, spans: Sequence[tuple[int, int]]) -> None:
-        addresses, sizes = np.array(spans, np.int64).reshape(-1, 2).T
-        counts = -(-sizes // digests.PIECE_BYTES)
-        ends = np.cumsum(counts)
-        offsets = (np.arange(counts.sum()) - np.repeat(ends - counts, counts)) * digests.PIECE_BYTES
-        lengths = np.minimum(np.repeat(sizes, counts) - offsets, digests.PIECE_BYTES)
-        pieces = np.stack([np.repeat(addresses, counts) + offsets, lengths], 1)
+        pieces, ends = digests.piece_table(spans)
         self.spans, self.hashes = list(spans), np.empty((len(pieces), 32), np.uint8)
-        self.parts = [self.hashes[end - count : end] for count, end in zip(counts, ends, strict=True)]
+        self.parts = np.split(self.hashes, ends[:-1])
         self.table = card.empty([pieces.nbytes], torch.uint8)
         self.out = card.empty(self.hashes.shape, torch.uint8)
         card.write(self.table.data_ptr(), pieces.ctypes.data, pieces.nbytes)

@@ -8,22 +8,40 @@ import torch
 from torch import Tensor
 
 from gpuwitness.core.errors import WitnessError
-from gpuwitness.runtime import torch_shim
+from gpuwitness.runtime import digests, torch_shim
+from gpuwitness.runtime.backends.idle import Idle
 from gpuwitness.runtime.backends.machine import Machine
+from gpuwitness.runtime.backends.pinned_calls import Here, dense, on
 from gpuwitness.runtime.device import virtual_device
 from gpuwitness.runtime.pins import pinned
-from gpuwitness.runtime.script.device import Used, Watcher
-from gpuwitness.runtime.state import digests_of, tensors_in
+from gpuwitness.runtime.script.device import Around, Used, Watcher
+from gpuwitness.runtime.state import form_of, tensors_in
 
 # No other operator may mix the host's tensors with the device's, but for those that hold one number.
 _UPLOADING = ("aten::_to_copy", "aten::copy_", "aten::index", "aten::_index_put", "aten::_foreach_copy")
 
 
+def digests_of(tensors: Sequence[Tensor]) -> list[bytes]:
+    """Each is hashed where it lies."""
+    found: dict[int, bytes] = {}
+    forms = [*map(form_of, tensors)]
+    # The card's come last, since it may still be at work.
+    for machine in (Here.host, Here.device):
+        with on(machine):
+            held = {i: dense(x) for i, x in enumerate(tensors) if x.is_cpu is machine.is_host}
+            found |= dict(
+                zip(held, machine.digests([(x.data_ptr(), x.nbytes) for x in held.values()]), strict=True)
+            )
+    return [digests.tensor_digest(*form, found[i]) for i, form in enumerate(forms)]
+
+
 class PinnedDevice:
+    stock = None
+    runs_ahead = False
+
     def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self.around: Callable[[Any, Any, Callable[[], Any]], Any] | None = None
-        """As the dispatcher's."""
+        self.machine, self.name, self.profile = machine, machine.name, machine.profile
+        self.around: Around | None = None
         self._uploaded: Callable[[Tensor], None] | None = None
 
     @contextmanager
@@ -49,8 +67,9 @@ class PinnedDevice:
     def aside(self) -> AbstractContextManager[object]:
         return self.dispatcher.aside()
 
-    def digests(self, tensors: Sequence[Tensor]) -> list[bytes]:
-        return digests_of(tensors)
+    def digests(self, tensors: Sequence[Tensor]) -> Callable[[], list[bytes]]:
+        found = digests_of(tensors)
+        return lambda: found
 
     def watch(self, watcher: Watcher | None) -> None:
         self.dispatcher.watcher = watcher
@@ -58,6 +77,29 @@ class PinnedDevice:
     @property
     def refusal(self) -> WitnessError | None:
         return self.dispatcher.refusal
+
+    def refuse(self, error: WitnessError) -> None:
+        self.dispatcher.refusal = error
+
+    def step_ended(self) -> None: ...
+
+    def set_idle(self, idle: bool) -> None:
+        Here.device = Idle(self.machine) if idle else self.machine
+
+    def generator_state(self) -> Tensor:
+        return torch_shim.generator.get_state()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return Here.device.empty(shape, dtype)
+
+    def pieces(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        return Here.device.digests(spans)
+
+    def read(self, host_address: int, address: int, size: int) -> None:
+        Here.device.read(host_address, address, size)
+
+    def write(self, address: int, host_address: int, size: int) -> None:
+        Here.device.write(address, host_address, size)
 
     def used(self) -> Used:
         operators = sorted((str(op), str(kind)) for op, kind in self.dispatcher.used.values())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpuwitness.core import limits
-from gpuwitness.runtime.operators.stock.card import Card, Philox, alignment
+from gpuwitness.runtime.operators.stock.card import Card, Philox, extent, like
 from gpuwitness.runtime.operators.stock.table import Unfollowed
 from gpuwitness.runtime.stock import interception
 from gpuwitness.runtime.stock.follow import follow, laid_out_alike, model_of, outs_of, plain_form
@@ -24,22 +24,22 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _stand_in(x: Tensor) -> Tensor:
     """A copy on the host, with the same strides and alignment."""
-    if not x.numel():
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_CPU)
-    lead = alignment(x) % 512 // x.itemsize
-    reach = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    room = torch.empty(lead + reach, dtype=x.dtype, device=_CPU)
-    room[lead:].copy_(x.detach().as_strided((reach,), (1,)))
-    return room.as_strided(x.shape, x.stride(), lead)
+    made, whole = like(x, _CPU), ((extent(x),), (1,))
+    made.as_strided(*whole).copy_(x.detach().as_strided(*whole))
+    return made
 
 
 def same_bits(ours: Any, theirs: Any, layouts: bool = True) -> bool:
     """Of tensors in like nests, on any devices, and of their types and layouts; or of plain values."""
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
-        return len(ours) == len(theirs) and all(same_bits(*pair, layouts) for pair in zip(ours, theirs, strict=True))
+        return len(ours) == len(theirs) and all(
+            same_bits(*pair, layouts) for pair in zip(ours, theirs, strict=True)
+        )
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
         return repr(ours) == repr(theirs)
-    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape) or (layouts and not laid_out_alike(ours, theirs)):
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape) or (
+        layouts and not laid_out_alike(ours, theirs)
+    ):
         return False
     ours, theirs = (torch.view_as_real(x) if x.is_complex() else x for x in (ours.detach(), theirs.detach()))
     word = _WORDS[ours.itemsize]
@@ -59,7 +59,11 @@ class Confirmer:
 
     def run(self, op: Op, args: Any, kwargs: dict[str, Any], compute: Callable[[], Any]) -> Any:
         """Gives what `compute` gives, which runs the operator on the card just once."""
-        casts = name_of(op) in CASTS and kwargs.get("device") != _CPU and not any(x.is_cpu for x in tensors_in(args))
+        casts = (
+            name_of(op) in CASTS
+            and kwargs.get("device") != _CPU
+            and not any(x.is_cpu for x in tensors_in(args))
+        )
         if not (computes(op) or casts):
             return compute()
         mark = signature(op, args, kwargs)
@@ -67,7 +71,9 @@ class Confirmer:
             return compute()
         check, agrees = None, False
         with self._on_the_side(op):
-            if self.spent_s > limits.CONFIRMING_S + limits.CONFIRMING_SHARE * (time.monotonic() - self._began_s):
+            if self.spent_s > limits.CONFIRMING_S + limits.CONFIRMING_SHARE * (
+                time.monotonic() - self._began_s
+            ):
                 raise _TooLarge
             check = self._prepared(self._card, op, args, kwargs)
         result = compute()
@@ -140,6 +146,8 @@ class Confirmer:
             ours = follow(card, op, [*map(on_host, args)], {k: on_host(x) for k, x in kwargs.items()})
             changed = interception.written(op, args, kwargs)
             drew_alike = torch.equal(card.generator.get_state(), real.get_state())
-            return drew_alike and same_bits([ours, on_host(changed)], mapped(part, [result, changed]), not cut)
+            return drew_alike and same_bits(
+                [ours, on_host(changed)], mapped(part, [result, changed]), not cut
+            )
 
         return check

@@ -1,4 +1,4 @@
-"""What a real card and a CPU that follows it share, as a script's device. Both must tell of the same things."""
+"""What a real card and a CPU that follows it share, as a script's device."""
 
 import functools
 import re
@@ -51,6 +51,9 @@ class StockDevice:
             with self.aside():
                 self._watcher(label(op), [x for x in tensors_in(first) if x.layout is torch.strided])
         return result
+
+    def refuse(self, error: WitnessError) -> None:
+        self.refusal = self.refusal or error
 
     def uploaded(self, x: Tensor) -> None:
         self._told_of_uploads(x)

@@ -15,7 +15,6 @@ from gpuwitness.runtime import digests, torch_shim
 from gpuwitness.runtime.operators.stock import native
 from gpuwitness.runtime.operators.stock.table import Unfollowed
 from gpuwitness.runtime.pins import pinned
-from gpuwitness.runtime.stock import interception
 from gpuwitness.runtime.stock.device import StockDevice, host_pieces
 from gpuwitness.runtime.stock.interception import Op, tensors_in
 from gpuwitness.runtime.stock.notes import Stock
@@ -38,17 +37,14 @@ class FollowedCard(StockDevice):
             pinned(None, in_worker),
             mock.patch.object(torch, "compile", self._compile),
         ):
-            follower.around, follower.refused = self._around, self._refused
+            follower.around, follower.refused = self._around, self.refuse
             yield
-
-    def _refused(self, error: Any) -> None:
-        self.refusal = self.refusal or error
 
     def _compile(self, model: Any = None, *, disable: bool = False, **_: Any) -> Any:
         """Libraries wrap functions that they never call, so only a call is refused."""
 
         def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            self._refused(error := Unfollowed("torch.compile"))
+            self.refuse(error := Unfollowed("torch.compile"))
             raise error
 
         if model is None:
@@ -60,14 +56,20 @@ class FollowedCard(StockDevice):
     def _around(self, op: Op, args: Any, kwargs: dict[str, Any], compute: Callable[[], Any]) -> Any:
         if computes(op) and self.ledger.is_new(label(op), mark := signature(op, args, kwargs)):
             self.ledger.add_call(label(op), mark)
-        return self.observed(op, args, kwargs, functools.partial(_idly, op, compute) if self._idle else compute)
+        return self.observed(
+            op, args, kwargs, functools.partial(_idly, op, compute) if self._idle else compute
+        )
 
     def set_idle(self, idle: bool) -> None:
         self._idle = idle
 
     def start_hashing(self, tensors: Sequence[Tensor]) -> Callable[[], list[bytes]]:
         held = [behind(x).contiguous() for x in tensors]
-        found = [*map(host_pieces, held)] if len(held) < 2 else self.pieces([(x.data_ptr(), x.nbytes) for x in held])
+        found = (
+            [*map(host_pieces, held)]
+            if len(held) < 2
+            else self.pieces([(x.data_ptr(), x.nbytes) for x in held])
+        )
         return lambda: found
 
     def generator_state(self) -> Tensor:
@@ -90,7 +92,7 @@ class FollowedCard(StockDevice):
 def _idly(op: Op, compute: Callable[[], Any]) -> Any:
     with native.idle():
         result = compute()
-    if computes(op) and not interception.is_mutable(op):
+    if computes(op) and not torch_shim.writes(op):
         for x in tensors_in(result):
             if not (x.is_floating_point() or x.is_cpu):
                 behind(x).zero_()  # It may go on to be an index.

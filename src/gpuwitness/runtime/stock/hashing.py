@@ -29,7 +29,9 @@ class CardHasher:
         self._spans: Sequence[Span] = ()
 
     def of_tensors(self, tensors: Sequence[Tensor]) -> Callable[[], list[bytes]]:
-        held = [*map(_packed, tensors)]  # The stream's order keeps a copy's memory as it is until it is hashed.
+        held = [
+            *map(_packed, tensors)
+        ]  # The stream's order keeps a copy's memory as it is until it is hashed.
         return self.start([(x.data_ptr(), x.nbytes) for x in held])
 
     def start(self, spans: Sequence[Span]) -> Callable[[], list[bytes]]:
@@ -43,7 +45,9 @@ class CardHasher:
         hashes = torch.empty((count, 32), dtype=torch.uint8, device="cuda")
         stream: Any = SimpleNamespace(handle=torch.cuda.current_stream().cuda_stream)
         table_at, hashes_at = (ctypes.c_uint64(x.data_ptr()) for x in (self._table, hashes))
-        self._kernel(-(-count // _THREADS), _THREADS, table_at, ctypes.c_uint32(count), hashes_at, stream=stream)
+        self._kernel(
+            -(-count // _THREADS), _THREADS, table_at, ctypes.c_uint32(count), hashes_at, stream=stream
+        )
         fetched, arrival = hashes.to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call,unused-ignore]
         rows = fetched.numpy()
         arrival.record()

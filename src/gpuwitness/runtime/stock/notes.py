@@ -8,8 +8,8 @@ import msgspec
 from gpuwitness.core import limits
 
 SIGNATURE_BYTES = 6
-MODELLED = {"cuda": "13.0", "cublas": "13.1.0"}
-"""The libraries on which the CPU's models were measured, which a prediction takes the card to have."""
+MODELLED = {"torch": "2.11", "cuda": "13.0", "cublas": "13.1.0", "host": "x86_64"}
+"""The versions on which the CPU's models were measured."""
 
 Version = Annotated[str, msgspec.Meta(max_length=limits.TEXT_CHARS)]
 
@@ -24,6 +24,9 @@ class Stock(msgspec.Struct, frozen=True, omit_defaults=True):
     cudnn: Version = ""
     host: Version = "x86_64"
     """Weights are usually drawn there."""
+
+    def __str__(self) -> str:
+        return f"{self.sms} SMs, torch {self.torch}, CUDA {self.cuda}, cuBLAS {self.cublas}"
 
 
 class Kernels(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -29,7 +29,7 @@ from gpuwitness.runtime.stock.settings import use_repeatable_settings
 from gpuwitness.runtime.stock.signatures import is_on_device
 from gpuwitness.runtime.versions import minor_version
 
-# Every operator that PyTorch refuses under deterministic algorithms, for some arguments, has one of these names.
+# Every operator that PyTorch may refuse under deterministic algorithms has one of these names.
 _MAY_VARY = (
     r"pool.*backward|unpool|upsample.*backward|pad\dd_backward|grid_sampler.*backward|ctc_loss_backward|"
     r"embedding_bag.*backward|nll_loss2d|histc|bincount|median|kthvalue|^put|cumsum|(scatter|index)_reduce"
@@ -45,7 +45,9 @@ def _stock_of(device: driver.Device) -> Stock:
     cudnn = torch_shim.cudnn_version()
     versions = (f"{x // 10000}.{x // 100 % 100}.{x % 100}" for x in (cublas, cudnn))
     release = minor_version(torch.__version__)
-    return Stock(device.sm_count, release, torch.version.cuda, next(versions), next(versions), platform.machine())
+    return Stock(
+        device.sm_count, release, torch.version.cuda, next(versions), next(versions), platform.machine()
+    )
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -58,13 +60,14 @@ class RealCard(StockDevice):
 
     runs_ahead = True
 
-    def __init__(self, confirming: bool) -> None:
-        self._driver = driver.devices()[0]
+    def __init__(self, device: driver.Device, confirming: bool) -> None:
+        self._driver = device
         self._driver.share()
-        super().__init__(self._driver.name, catalog.profile_for(self._driver.capability), _stock_of(self._driver), {})
+        profile = catalog.profile_for(self._driver.capability) or "sm_{}{}".format(*self._driver.capability)
+        super().__init__(self._driver.name, profile, _stock_of(self._driver), {})
         self._hasher = CardHasher(self._driver)
         self._confirmer = Confirmer(self.card if confirming else None, self.ledger, self._generator)
-        self._watching, self._compiled = True, False
+        self._watching, self._compiled, self._compiling = True, False, False
         self._watched_steps = self._calls_before = self._step_work = self._last_work = 0
         self._uploads: set[tuple[object, ...]] = set()
 
@@ -82,9 +85,9 @@ class RealCard(StockDevice):
 
     @contextmanager
     def _noting_generated_kernels(self) -> Iterator[None]:
-        def compiling() -> None:
+        def compiling(now: bool) -> None:
             self.ledger.note("unfollowed", "torch.compile")
-            self._compiled = True
+            self._compiled, self._compiling = True, now
             self._watch(False)
 
         def loading(module: object, function: object, name: str, *_: object) -> None:
@@ -97,14 +100,20 @@ class RealCard(StockDevice):
             yield
 
     def _watch(self, on: bool) -> None:
-        on = on and not self._compiled and (self.around is not None or self._watched_steps < limits.WATCHED_STEPS)
+        on = (
+            on
+            and not self._compiled
+            and (self.around is not None or self._watched_steps < limits.WATCHED_STEPS)
+        )
         if on != self._watching:
             self._watching = on
             interception.watch_all(on)
 
     def step_ended(self) -> Kernels | None:
         if torch.cuda.is_current_stream_capturing():
-            raise WitnessError("no-steps", "A receipt cannot see steps inside a CUDA graph; leave the optimizer out of it.")
+            raise WitnessError(
+                "no-steps", "A receipt cannot see steps inside a CUDA graph; leave the optimizer out of it."
+            )
         if self._watching:
             self._last_work, self._step_work = self._step_work, 0
             self._watched_steps += 1
@@ -114,17 +123,21 @@ class RealCard(StockDevice):
         return super().step_ended()
 
     def _see(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-        if interception.touches_no_numbers(op) or torch.compiler.is_compiling():
+        if interception.touches_no_numbers(op) or self._compiling:
             return op(*args, **kwargs)
         plain = all(map(_is_plain, tensors_in([args, kwargs])))
-        if plain and has_kernel(op, IMPLICIT) and not has_kernel(op, "CUDA"):  # Met only where autograd is off.
+        if (
+            plain and has_kernel(op, IMPLICIT) and not has_kernel(op, "CUDA")
+        ):  # Met only where autograd is off.
             return interception.opened(op, IMPLICIT, None, args, kwargs)
         if not is_on_device(args, kwargs):
             return op(*args, **kwargs)
         compute = functools.partial(self._compute, op, args, kwargs)
         if not plain or torch.cuda.is_current_stream_capturing():
             if not self._compiled:
-                self.ledger.note("unfollowed", "CUDA graphs" if plain else "sparse, nested or subclassed tensors")
+                self.ledger.note(
+                    "unfollowed", "CUDA graphs" if plain else "sparse, nested or subclassed tensors"
+                )
             return compute()
         if self._watching:
             compute = functools.partial(self._confirmed, op, args, kwargs, compute)

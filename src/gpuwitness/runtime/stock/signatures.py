@@ -16,8 +16,26 @@ from gpuwitness.runtime.stock.notes import SIGNATURE_BYTES
 # Powers and norms have kernels of their own for these. Any other float, such as a rate, only passes through.
 _SPECIAL = {0.0, 0.5, 1.0, 2.0, 3.0, math.inf}
 _NO_ARITHMETIC = {
-    *("_to_copy", "copy_", "clone", "lift_fresh_copy", "_pin_memory", "is_pinned", "record_stream", "resize_"),
-    *("_local_scalar_dense", "zeros", "ones", "full", "scalar_tensor", "zeros_like", "ones_like", "full_like"),
+    *(
+        "_to_copy",
+        "copy_",
+        "clone",
+        "lift_fresh_copy",
+        "_pin_memory",
+        "is_pinned",
+        "record_stream",
+        "resize_",
+    ),
+    *(
+        "_local_scalar_dense",
+        "zeros",
+        "ones",
+        "full",
+        "scalar_tensor",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+    ),
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("new_zeros", "new_ones", "new_full", "_efficientzerotensor"),
 }

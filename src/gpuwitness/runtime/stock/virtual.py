@@ -31,7 +31,7 @@ def behind(x: Tensor) -> Tensor:
     return torch.empty(0, dtype=x.dtype, device=_CPU).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
-def _on_device(x: Tensor) -> Tensor:
+def on_device(x: Tensor) -> Tensor:
     if x.storage_offset():
         x = x.clone()
     storage = x.untyped_storage()
@@ -57,8 +57,8 @@ class Follower:
         self.card = card
         self.around: Callable[[Op, Any, dict[str, Any], Callable[[], Any]], Any] | None = None
         """Given each operator of the device, its arguments, and a function that runs it."""
-        self.refusal: WitnessError | None = None
-        """Kept because a script may catch it."""
+        self.refused: Callable[[WitnessError], None] = lambda error: None
+        """Told of each refusal, because a script may catch it."""
 
     def __call__(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         if (kind := _kinds.get(op.__qualname__)) is None:
@@ -90,7 +90,7 @@ class Follower:
         try:
             yield
         except WitnessError as error:
-            self.refusal = self.refusal or error
+            self.refused(error)
             raise
 
     def _compute(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -114,9 +114,9 @@ class Follower:
         for x in interception.written(op, args, kwargs):
             now = stand_ins[id(x)]
             if (now.shape, now.stride()) != (x.shape, x.stride()):
-                x.set_(_on_device(now).untyped_storage(), 0, now.shape, now.stride())  # type: ignore[call-overload,unused-ignore]
+                x.set_(on_device(now).untyped_storage(), 0, now.shape, now.stride())  # type: ignore[call-overload,unused-ignore]
         return mapped(
-            lambda x: originals[id(x)] if id(x) in originals else x if to_host else _on_device(x), result
+            lambda x: originals[id(x)] if id(x) in originals else x if to_host else on_device(x), result
         )
 
 

@@ -36,6 +36,14 @@ from gpuwitness.runtime.torch_shim.operators import (
     version,
     writes,
 )
+from gpuwitness.runtime.torch_shim.real_card import (
+    any_algorithms,
+    cudnn_version,
+    has_own_dispatch,
+    multiply_adds,
+    uploads_dispatched,
+    when_compiling,
+)
 from gpuwitness.runtime.torch_shim.switches import allows_tf32, product_settings, settings, use_defaults
 
 NAME = "witness"

@@ -20,7 +20,9 @@ def cudnn_version() -> int:
 
 
 def has_own_dispatch(x: Tensor) -> bool:
-    return type(x).__torch_dispatch__ is not _NO_DISPATCH or bool(_C._functorch.is_functorch_wrapped_tensor(x))
+    return type(x).__torch_dispatch__ is not _NO_DISPATCH or bool(
+        _C._functorch.is_functorch_wrapped_tensor(x)
+    )
 
 
 @contextmanager

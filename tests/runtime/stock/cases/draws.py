@@ -47,7 +47,9 @@ FILLS = {
 
 for dtype in TYPES:
     for layout, lay in LAYOUTS.items():
-        CASES[f"dropout/{layout}/{dtype}"] = lambda i, lay=lay, t=dtype: dropped(i, lay(i(4, 10, 12, dtype=t)))
+        CASES[f"dropout/{layout}/{dtype}"] = lambda i, lay=lay, t=dtype: dropped(
+            i, lay(i(4, 10, 12, dtype=t))
+        )
     for n in (1, 6, 1001, 1002, 1004, 600_002, 1_200_001, 1_200_004, 2_400_000):
         CASES[f"dropout/{n}/{dtype}"] = lambda i, n=n, t=dtype: dropped(i, i(n, dtype=t), 1 / (2 + n % 7))
     CASES[f"dropout/special/{dtype}"] = lambda i, t=dtype: dropped(
@@ -55,7 +57,11 @@ for dtype in TYPES:
     )
     CASES[f"dropout/gradient-layouts/{dtype}"] = lambda i, t=dtype: [
         torch.ops.aten.native_dropout_backward(dy, i.of(i.random.rand(2, 3, 4, 5) < 0.5), 1.3)
-        for dy in (i(2, 4, 5, 3, dtype=t).permute(0, 3, 1, 2), i(2, 3, 5, 4, dtype=t).mT, i(5, dtype=t).expand(2, 3, 4, 5))
+        for dy in (
+            i(2, 4, 5, 3, dtype=t).permute(0, 3, 1, 2),
+            i(2, 3, 5, 4, dtype=t).mT,
+            i(5, dtype=t).expand(2, 3, 4, 5),
+        )
     ]
     CASES[f"dropout/ends/{dtype}"] = lambda i, t=dtype: [
         [dropped(i, i(9, dtype=t), p) for p in (0, 1)],
@@ -86,7 +92,9 @@ for dtype in TYPES:
     CASES[f"multinomial/{dtype}"] = lambda i, t=dtype: [
         torch.multinomial(i.of(i.random.rand(*shape), t), 1) for shape in ((9,), (4, 50257))
     ]
-    CASES[f"multinomial/several/{dtype}"] = lambda i, t=dtype: torch.multinomial(i.of(i.random.rand(3, 40), t), 5)
+    CASES[f"multinomial/several/{dtype}"] = lambda i, t=dtype: torch.multinomial(
+        i.of(i.random.rand(3, 40), t), 5
+    )
     for (name, fill), layout in itertools.product(FILLS.items(), list(LAYOUTS)[:4]):
         CASES[f"{name}/{layout}/{dtype}"] = lambda i, f=fill, lay=LAYOUTS[layout], t=dtype: f(
             lay(empty(4, 10, 12, dtype=t))
@@ -105,8 +113,12 @@ for dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, tor
 for low, high in ((0, 50257), (-9, 2**28 - 10), (0, 2**28), (-(2**62), 2**63 - 1), (-(2**63), None)):
     CASES[f"whole/{low}/{high}"] = lambda i, a=low, b=high: empty(600_001, dtype=torch.int64).random_(a, b)
 for n in (0, 1, 2, 5, 100, 1000, 20_000, 30_083, 30_084, 100_000):
-    CASES[f"randperm/{n}"] = lambda i, n=n: [torch.randperm(n, device="cuda") for _ in range(60 if n < 200 else 4)]
-CASES["randperm/int32"] = lambda i: torch.randperm(99, dtype=torch.int32, device="cuda", generator=own_generator())
+    CASES[f"randperm/{n}"] = lambda i, n=n: [
+        torch.randperm(n, device="cuda") for _ in range(60 if n < 200 else 4)
+    ]
+CASES["randperm/int32"] = lambda i: torch.randperm(
+    99, dtype=torch.int32, device="cuda", generator=own_generator()
+)
 CASES["far-offset"] = lambda i: [
     torch.rand(1_200_001, device="cuda", generator=own_generator().set_offset(2**34 - 4)),
 ]

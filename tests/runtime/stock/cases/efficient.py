@@ -38,7 +38,12 @@ def add(name, batch, heads, queries, keys, width, dtype, bias=None, spread=1.0, 
         learnt = [x.transpose(1, 2).requires_grad_() for x in (q, k, v)]
         added = bias_for(inputs, bias, (batch, heads, queries, keys), dtype) if bias else None
         y, log_sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
-            *learnt, added, True, options.get("p", 0.0), options.get("causal", False), scale=options.get("scale")
+            *learnt,
+            added,
+            True,
+            options.get("p", 0.0),
+            options.get("causal", False),
+            scale=options.get("scale"),
         )
         return log_sums, y, torch.autograd.grad(y, learnt + [added] * (bias == "learnt"), dy.transpose(1, 2))
 
@@ -95,7 +100,9 @@ def chosen(name, q, k=None, v=None, mask=None, backends=None, lay=lambda x: x, *
             y = attention(*learnt, given, **options)
             with torch.no_grad():
                 unlearnt = attention(*learnt, given, **options)
-        return unlearnt, inputs.and_gradients(y, *learnt, *[given] * (mask is not None and given.requires_grad))
+        return unlearnt, inputs.and_gradients(
+            y, *learnt, *[given] * (mask is not None and given.requires_grad)
+        )
 
     for dtype in (FP32, BF16):
         CASES[f"choice/{name}/{dtype}"] = lambda inputs, dtype=dtype: case(inputs, dtype)

@@ -10,7 +10,14 @@ CASES = {}
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 ROWS = [(1, 1), (3, 4), (5, 7), (40, 36), (63, 128), (64, 130), (127, 64), (128, 33), (255, 32), (256, 96)]
 ROWS += [(700, 20), (9, 515), (12, 768), (4, 1027), (3, 4096), (2, 5001), (66_000, 4)]
-GROUPS = [((2, 6, 5), 3), ((3, 8, 7, 9), 2), ((2, 4, 24, 25), 4), ((5, 12), 3), ((130, 6), 2), ((140, 4, 3), 2)]
+GROUPS = [
+    ((2, 6, 5), 3),
+    ((3, 8, 7, 9), 2),
+    ((2, 4, 24, 25), 4),
+    ((5, 12), 3),
+    ((130, 6), 2),
+    ((140, 4, 3), 2),
+]
 GROUPS += [((2, 1100), 2), ((2, 1040, 2), 2), ((4, 64, 8, 8), 32)]
 BATCHES = [(2, 3), (50, 7), (300, 40), (9000, 4), (5, 4, 6), (20, 3, 7, 7), (9, 4, 12, 12), (3, 2, 30, 30)]
 BATCHES += [(16, 8, 16, 16), (4, 5, 1, 1), (6, 1, 9), (2, 3, 4, 5, 6)]
@@ -54,7 +61,9 @@ def group(i, shape, groups, dtype, lay=LAYOUTS["rows"]):
     for weight, bias, learned in affine(i, shape[1:2], dtype):
         y = functional.group_norm(x, groups, weight, bias)
         found.append(i.and_gradients(y, x, *learned) if weight is not None or bias is None else y)
-    return torch.native_group_norm(x.contiguous(), None, None, *shape[:2], math.prod(shape[2:]), groups, 1e-5), found
+    return torch.native_group_norm(
+        x.contiguous(), None, None, *shape[:2], math.prod(shape[2:]), groups, 1e-5
+    ), found
 
 
 def batch(i, shape, dtype, lay, training, own_type=torch.float32, cudnn=False):
@@ -63,7 +72,12 @@ def batch(i, shape, dtype, lay, training, own_type=torch.float32, cudnn=False):
     running = [i(shape[1], dtype=own_type), i.of(i.random.rand(shape[1]).astype(np.float32), own_type)]
     with torch.backends.cudnn.flags(enabled=cudnn, deterministic=True):
         y = functional.batch_norm(x, *running, weight, bias, training)
-        for gradient, wanted in [(lay(dy), [x, *learned]), (dy, [x, *learned]), (lay(dy), learned), (lay(dy), [x])]:
+        for gradient, wanted in [
+            (lay(dy), [x, *learned]),
+            (dy, [x, *learned]),
+            (lay(dy), learned),
+            (lay(dy), [x]),
+        ]:
             found.append(torch.autograd.grad(y, wanted, gradient, retain_graph=True))
         bare = functional.batch_norm(x, *([None, None] if training else running), training=training)
     return y, running, found, i.and_gradients(bare, x)
@@ -81,7 +95,9 @@ def extreme(i, dtype):
 for name, dtype in TYPES.items():
     some = slice(None, None, 1 if name == "f32" else 2)
     for shape in ROWS[some]:
-        CASES[f"layer/{name}/{shape}"] = lambda i, s=shape, t=dtype: layer(i, s, t, choices=1 if s[0] > 999 else 4)
+        CASES[f"layer/{name}/{shape}"] = lambda i, s=shape, t=dtype: layer(
+            i, s, t, choices=1 if s[0] > 999 else 4
+        )
         CASES[f"rms/{name}/{shape}"] = lambda i, s=shape, t=dtype: rms(i, s, t)
     CASES[f"layer/{name}/shifted"] = lambda i, t=dtype: layer(i, (9, 768), t, offset=1)
     CASES[f"layer/{name}/planes"] = lambda i, t=dtype: layer(i, (2, 3, 6, 10), t, dims=2)
@@ -91,7 +107,9 @@ for name, dtype in TYPES.items():
     for shape, groups in GROUPS[some]:
         CASES[f"group/{name}/{shape}"] = lambda i, s=shape, g=groups, t=dtype: group(i, s, g, t)
     for layout in ("last", "gaps"):
-        CASES[f"group/{name}/{layout}"] = lambda i, t=dtype, lay=LAYOUTS[layout]: group(i, (2, 8, 5, 6), 4, t, lay)
+        CASES[f"group/{name}/{layout}"] = lambda i, t=dtype, lay=LAYOUTS[layout]: group(
+            i, (2, 8, 5, 6), 4, t, lay
+        )
     for shape in BATCHES[some]:
         for layout, lay in LAYOUTS.items():
             for training in (True, False)[: 2 if shape[0] < 30 else 1]:

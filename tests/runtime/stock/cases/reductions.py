@@ -7,7 +7,32 @@ import torch
 
 CASES = {}
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "f64": torch.float64}
-SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 31, 32, 33, 64, 100, 127, 128, 130, 256, 515, 768, 1024, 2050, 5001, 16384]
+SIZES = [
+    1,
+    2,
+    3,
+    4,
+    5,
+    7,
+    8,
+    12,
+    16,
+    31,
+    32,
+    33,
+    64,
+    100,
+    127,
+    128,
+    130,
+    256,
+    515,
+    768,
+    1024,
+    2050,
+    5001,
+    16384,
+]
 ODD = [0.0, -0.0, 0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 3e38]
 
 
@@ -77,7 +102,11 @@ REDUCTIONS = {
     "aminmax": (6, ties, lambda x, dims, keep: [x.aminmax(dim=dims[0], keepdim=keep), x.aminmax()]),
     "argmax": (4, ties, places),
     "any": (2, ties, lambda x, dims, keep: [x.any(dims, keep), x.all(dims, keep), x.count_nonzero(dims)]),
-    "odd-sum": (3, odd, lambda x, dims, keep: [f(x, dims, keep) for f in (torch.sum, torch.mean, torch.nansum)]),
+    "odd-sum": (
+        3,
+        odd,
+        lambda x, dims, keep: [f(x, dims, keep) for f in (torch.sum, torch.mean, torch.nansum)],
+    ),
     "odd-norm": (3, odd, norms(2, 1, 0, math.inf, -math.inf)),
     "odd-var": (3, odd, moments),
     "odd-amax": (3, odd, lambda x, dims, keep: [x.amax(dims), x.amin(dims), x.aminmax(dim=dims[0])]),
@@ -122,13 +151,24 @@ def each_norm(i, dtype, sizes):
 
 def empty(i, dtype):
     x = i(0, 3, dtype=dtype)
-    found = [f(x, dim) for f in (torch.sum, torch.mean, torch.prod, torch.nansum, torch.cumsum) for dim in (0, 1)]
-    return found, x.norm(), torch.var_mean(x, 0), x.amax(1), x.max(1), torch._foreach_norm([x, i(4, dtype=dtype)])
+    found = [
+        f(x, dim) for f in (torch.sum, torch.mean, torch.prod, torch.nansum, torch.cumsum) for dim in (0, 1)
+    ]
+    return (
+        found,
+        x.norm(),
+        torch.var_mean(x, 0),
+        x.amax(1),
+        x.max(1),
+        torch._foreach_norm([x, i(4, dtype=dtype)]),
+    )
 
 
 def single(i, dtype):
     x = i(dtype=dtype)
-    found = [f(x, 0) for f in (torch.sum, torch.mean, torch.prod, torch.var, torch.amax, torch.max, torch.cumsum)]
+    found = [
+        f(x, 0) for f in (torch.sum, torch.mean, torch.prod, torch.var, torch.amax, torch.max, torch.cumsum)
+    ]
     return found, x.cumprod(0), x.norm(), torch.linalg.vector_norm(i(5, 1, dtype=dtype, scale=1e-25), 2, 1)
 
 
@@ -137,7 +177,13 @@ for name, dtype in TYPES.items():
         for number in range(count if name == "f32" else -(-count // 3)):
             CASES[f"{kind}/{name}/{number}"] = seeded(make, reduce, dtype)
     # Sums across blocks.
-    for shape, dims in [((300_001,), 0), ((2, 140_000), 1), ((9000, 12), 0), ((70_000, 3), 0), ((3, 2100, 32), 1)]:
+    for shape, dims in [
+        ((300_001,), 0),
+        ((2, 140_000), 1),
+        ((9000, 12), 0),
+        ((70_000, 3), 0),
+        ((3, 2100, 32), 1),
+    ]:
         CASES[f"blocks/{name}/{shape}"] = shaped(shape, dims, dtype, offset=len(shape) % 2)
     CASES[f"foreach/{name}"] = lambda i, t=dtype: each_norm(i, t, [1, 7, 2048, 2050, 65536, 70_001, 140_000])
     CASES[f"empty/{name}"] = lambda i, t=dtype: empty(i, t)
@@ -175,7 +221,14 @@ for dims in [(0,), (1,), (0, 1)]:
         for x in [torch.empty(601, 1 << 20, device="cuda")[:, :1000].copy_(i(601, 1000))]
     ]
 CASES["integers"] = lambda i: [
-    (x.sum(1, dtype=torch.float32), x.mean(0, dtype=torch.float32), x.sum(), x.argmax(1), x.cumsum(1), x.nansum())
+    (
+        x.sum(1, dtype=torch.float32),
+        x.mean(0, dtype=torch.float32),
+        x.sum(),
+        x.argmax(1),
+        x.cumsum(1),
+        x.nansum(),
+    )
     for x in [i.integers(-(10**8), 10**8, 30, 300)]
 ]
 CASES["refused/cumprod-row"] = lambda i: i(100_000).cumprod(0)

@@ -10,7 +10,16 @@ CASES = {}
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 WIDTHS = [1, 2, 5, 17, 32, 65, 256, 1000, 1024, 1025, 1028, 2048, 2049, 2056, 4099, 8200, 9216, 9217, 9224]
 WIDTHS += [12_248, 12_256, 12_272, 24_504, 24_512, 24_544, 30_522, 50_257, 50_304]
-SPATIAL = [(2, 10, 7), (2, 63, 5), (1, 64, 64), (2, 100, 3), (1, 700, 2), (1, 3000, 10), (1, 70, 65), (3, 4, 1100)]
+SPATIAL = [
+    (2, 10, 7),
+    (2, 63, 5),
+    (1, 64, 64),
+    (2, 100, 3),
+    (1, 700, 2),
+    (1, 3000, 10),
+    (1, 70, 65),
+    (3, 4, 1100),
+]
 
 
 def shifted(i, shape, dtype, offset, scale=1.0):
@@ -34,7 +43,9 @@ def extreme(i, width, dtype):
 def loss(i, shape, dtype, function=functional.nll_loss, ignored=0.2, **options):
     classes, dims = shape[min(1, len(shape) - 1)], shape[:1] + shape[2:] if len(shape) > 1 else ()
     x, weight = i(*shape, dtype=dtype, grad=True), i.of(i.random.rand(classes).astype(np.float32), dtype)
-    target = i.of(np.where(i.random.rand(*dims) < ignored, -100, i.random.randint(0, classes, dims, np.int64)))
+    target = i.of(
+        np.where(i.random.rand(*dims) < ignored, -100, i.random.randint(0, classes, dims, np.int64))
+    )
     return [
         i.and_gradients(function(x, target, each, reduction=reduction, **options), x)
         for reduction in (("none", "mean", "sum") if len(shape) < 3 else ("none",))
@@ -65,15 +76,30 @@ for name, dtype in TYPES.items():
         for f in (torch.softmax, torch.log_softmax)
         for dim in range(3)
     ]
-    CASES[f"single/{name}"] = lambda i, t=dtype: [both(i, (), 0, t), both(i, (0, 3), 1, t), both(i, (3, 0), 1, t)]
-    for shape in [(7,), (0, 4), (1, 5), (15, 5), (100, 9), (730, 3), (1460, 3), (2048, 4), (20_000, 2), (3, 4, 5, 6)]:
+    CASES[f"single/{name}"] = lambda i, t=dtype: [
+        both(i, (), 0, t),
+        both(i, (0, 3), 1, t),
+        both(i, (3, 0), 1, t),
+    ]
+    for shape in [
+        (7,),
+        (0, 4),
+        (1, 5),
+        (15, 5),
+        (100, 9),
+        (730, 3),
+        (1460, 3),
+        (2048, 4),
+        (20_000, 2),
+        (3, 4, 5, 6),
+    ]:
         CASES[f"nll/{name}/{shape}"] = lambda i, s=shape, t=dtype: loss(i, s, t)
     for shape in [(7,), (9, 4)]:
         CASES[f"nll-ignored/{name}/{shape}"] = lambda i, s=shape, t=dtype: loss(i, s, t, ignored=1)
     for shape in [(300, 10), (4, 6, 9)]:
         for smoothing in (0.0, 0.1):
-            CASES[f"cross-entropy/{name}/{shape}/{smoothing}"] = lambda i, s=shape, t=dtype, e=smoothing: loss(
-                i, s, t, functional.cross_entropy, label_smoothing=e
+            CASES[f"cross-entropy/{name}/{shape}/{smoothing}"] = lambda i, s=shape, t=dtype, e=smoothing: (
+                loss(i, s, t, functional.cross_entropy, label_smoothing=e)
             )
     CASES[f"cross-entropy-soft/{name}"] = lambda i, t=dtype: [
         i.and_gradients(functional.cross_entropy(x, i(50, 10, dtype=t).softmax(1), label_smoothing=0.1), x)
@@ -81,8 +107,20 @@ for name, dtype in TYPES.items():
     ]
 
 for name in ("f16", "bf16"):
-    for shape in [(9, 100), (5, 1024), (5, 1025), (5, 1536), (4, 2048), (3, 4096), (3, 4099), (2, 30_000), (2, 90, 4)]:
-        CASES[f"widened/{name}/{shape}"] = lambda i, s=shape, t=TYPES[name]: both(i, s, 1, t, to=torch.float32)
+    for shape in [
+        (9, 100),
+        (5, 1024),
+        (5, 1025),
+        (5, 1536),
+        (4, 2048),
+        (3, 4096),
+        (3, 4099),
+        (2, 30_000),
+        (2, 90, 4),
+    ]:
+        CASES[f"widened/{name}/{shape}"] = lambda i, s=shape, t=TYPES[name]: both(
+            i, s, 1, t, to=torch.float32
+        )
 CASES["widened/f16/shifted"] = lambda i: both(i, (3, 4096), 1, torch.float16, 3, torch.float32)
 CASES["language"] = lambda i: language(i, 512, 256)
 CASES["large/language"] = lambda i: language(i, 256, 50_257)

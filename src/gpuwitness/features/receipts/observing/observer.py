@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from gpuwitness.features.receipts.observing.listener import unheard
 from gpuwitness.features.receipts.receipt import End, Event, Names, Step, Trace, Weight
 from gpuwitness.runtime import digests
 from gpuwitness.runtime.script.device import Device
+from gpuwitness.runtime.script.main import Stop
 from gpuwitness.runtime.script.run import run_script
 from gpuwitness.runtime.script.steps import Steps, optimizer_steps
 from gpuwitness.runtime.state import State, tensors_in
@@ -41,19 +42,38 @@ class Observer:
         on_step: Callable[[int], None],
         stepper: "Stepper | None" = None,
     ) -> None:
-        self._device, self._emit, self._on_step, self._stepper = device, emit, on_step, stepper
+        self._device, self._tell, self._on_step, self._stepper = device, emit, on_step, stepper
         self._state = State()
         self._names: tuple[str, ...] = ()
         self._calls: list[tuple[str, bytes]] = []
         self._last: tuple[Step, bytes] | None = None
         """The step last hashed, and the digests in its root."""
+        self._hashing: Callable[[], None] | None = None
+        """Waits for the digests of a step that the device may still be at, and tells of it."""
 
     def run(
         self, script: Path, arguments: Sequence[str], most_steps: int | None, steps: Steps = optimizer_steps
     ) -> None:
         self._inputs = Inputs(script, split(arguments)[1], self._emit)
         with self._inputs.open():
-            run_script(script, arguments, self._device, steps, self, most_steps)
+            try:
+                run_script(script, arguments, self._device, steps, self, most_steps)
+            except (WitnessError, KeyboardInterrupt):
+                with suppress(Stop, RuntimeError):  # The card may be what failed.
+                    self._catch_up()
+                raise
+
+    def _catch_up(self, then: Callable[[], None] | None = None) -> None:
+        waiting, self._hashing = self._hashing, then
+        if waiting:
+            with unheard():
+                waiting()
+
+    def _emit(self, event: Event) -> None:
+        try:
+            self._catch_up()
+        finally:
+            self._tell(event)
 
     @property
     def in_worker(self) -> Callable[[], None]:
@@ -74,7 +94,7 @@ class Observer:
 
     def _trace(self, op: Any, written: Any) -> None:
         if len(self._calls) < limits.RECEIPT_CALLS:
-            digest = hashlib.sha256(b"".join(self._device.digests(list(tensors_in(written))))).digest()
+            digest = hashlib.sha256(b"".join(self._device.digests(list(tensors_in(written)))())).digest()
             self._calls.append((str(op), digest))
 
     def step(self, number: int, optimizer: Optimizer | None, last: bool) -> None:
@@ -94,8 +114,12 @@ class Observer:
             names = {name: place for place, name in enumerate(dict(self._calls))}
             calls = tuple(names[name] for name, _ in self._calls)
             self._emit(Trace(tuple(names), calls, digests.tags([digest for _, digest in self._calls])))
+        if kernels := self._device.step_ended():
+            self._emit(kernels)
         if (last or receipt.is_hashed(number)) and not self._skipping:
             self._hash_state(number)
+        if last or self._stepper or not self._device.runs_ahead:
+            self._catch_up()
         if self._stepper:
             self._stepper.step(number, optimizer)
         self._on_step(number)
@@ -103,25 +127,33 @@ class Observer:
     def _hash_state(self, number: int) -> None:
         with self._device.aside():
             tensors = self._state.tensors()
-            found = self._device.digests(list(tensors.values()))
-        if tuple(tensors) != self._names:
-            self._names = tuple(tensors)
-            self._emit(Names(self._names))
-        state, tags = b"".join(found), digests.tags(found) * _is_tagged(number)
-        step = Step(
-            number, hashlib.sha256(state).hexdigest(), digests.locator(found), tags, self._inputs.fed()
-        )
-        self._last = step, state
-        self._emit(step)
+            waiting = self._device.digests(list(tensors.values()))
+        names, fed = tuple(tensors), self._inputs.fed()
+
+        def tell() -> None:
+            found = waiting()
+            if names != self._names:
+                self._names = names
+                self._tell(Names(names))
+            state, tags = b"".join(found), digests.tags(found) * _is_tagged(number)
+            step = Step(number, hashlib.sha256(state).hexdigest(), digests.locator(found), tags, fed)
+            self._last = step, state
+            self._tell(step)
+
+        self._catch_up(tell)
 
     def end(self, steps: int, whole: bool) -> None:
         if whole and not steps:
             raise WitnessError("no-steps", "The script ended before any torch.optim optimizer took a step.")
+        with suppress(Stop):
+            self._catch_up()
+        if kernels := self._device.step_ended():
+            self._emit(kernels)
         with self._device.aside():
             models = tuple(
                 tuple(
                     Weight(names, digest.hex())
-                    for names, digest in zip(model, self._device.digests([*model.values()]), strict=True)
+                    for names, digest in zip(model, self._device.digests([*model.values()])(), strict=True)
                 )
                 for model in self._state.weights()
             )

@@ -8,7 +8,7 @@ import ctypes
 import gc
 import hashlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -19,38 +19,9 @@ from torch import Tensor
 from gpuwitness.features.receipts.receipt import Count
 from gpuwitness.features.receipts.segments.store import Block, Read, Tape, block_digest, unsuited
 from gpuwitness.runtime import torch_shim
-from gpuwitness.runtime.backends.machine import Array, Attention, Machine
-from gpuwitness.runtime.backends.pinned_calls import Here
-from gpuwitness.runtime.backends.plans import Plan
-from gpuwitness.runtime.device.dispatch import tensors_in
+from gpuwitness.runtime.script.device import Device
+from gpuwitness.runtime.state import tensors_in
 from gpuwitness.runtime.torch_shim import Op
-
-
-class Idle(Machine):
-    """Lends a real machine's memory and computes nothing. The operators still run, for shapes and seeds."""
-
-    def __init__(self, real: Machine) -> None:
-        super().__init__(real.profile)
-        self.name, self.width = real.name, real.width
-        self.idle, self.multiply_adds, self._real = real.idle, real.multiply_adds, real
-
-    def allocate(self, size: int) -> tuple[int, Any]:
-        return self._real.allocate(size)
-
-    def write(self, address: int, host_address: int, size: int) -> None: ...
-
-    def read(self, host_address: int, address: int, size: int) -> None:
-        ctypes.memset(host_address, 0, size)  # Valid as indices too.
-
-    def run(self, plan: Plan, packed: bytes, elements: int) -> None: ...
-
-    def chain(self, a: Array, bt: Array, format: str, sums: Tensor) -> None: ...
-
-    def fused_attention(self, kernel: str, attention: Attention, **tensors: Tensor) -> bool:
-        return True
-
-    def digests(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        return [b""] * len(spans)
 
 
 def _bytes_of(x: Tensor) -> bytes:
@@ -66,21 +37,21 @@ def _shaped_by_data(op: Op, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags and (torch_shim.names(op)[0] != "index" or _masked(args))
 
 
-def _without_numbers(op: Op, args: Any, compute: Callable[[], Any]) -> Any:
+def _without_numbers(device: Device, op: Op, args: Any, compute: Callable[[], Any]) -> Any:
     """Some operators would object to the zeros that an idle machine reads."""
     name = torch_shim.names(op)[0]
     if name == "_assert_async":
         return None
     if "index_put" in name and _masked(args):
-        return args[0] if torch_shim.writes(op) else Here.device.empty(args[0].shape, args[0].dtype)
+        return args[0] if torch_shim.writes(op) else device.empty(args[0].shape, args[0].dtype)
     return compute()
 
 
 class IoTape:
     """The dispatcher calls it round each of the script's operators on the device."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine, self._idle = machine, Idle(machine)
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self.step = 0
         self.tape: Tape = []
         self._given: Iterator[tuple[Read, memoryview]] | None = None
@@ -95,7 +66,7 @@ class IoTape:
         """Starts a segment, which is skipped if its reads are given."""
         self._given = given
         self.tape, self._sent = [], hashlib.sha256()
-        Here.device = self._idle if self.skipping else self.machine
+        self._device.set_idle(self.skipping)
 
     def note(self, settings: object) -> None:
         self._sent.update(repr(settings).encode())
@@ -104,14 +75,14 @@ class IoTape:
         """With the device's generator, which shows that skipped steps drew as often as real ones."""
         if self._given and next(self._given, None):
             raise unsuited(f"the script reads less from the device up to step {self.step} than it did")
-        return hashlib.sha256(self._sent.digest() + _bytes_of(torch_shim.generator.get_state())).hexdigest()
+        return hashlib.sha256(self._sent.digest() + _bytes_of(self._device.generator_state())).hexdigest()
 
     def __call__(self, op: Op, args: Any, compute: Callable[[], Any]) -> Any:
         for x in tensors_in(args[torch_shim.writes(op) :]):
             if x.is_cpu and x.dim():
                 self._sent.update(_bytes_of(x))
         try:
-            result = _without_numbers(op, args, compute) if self.skipping else compute()
+            result = _without_numbers(self._device, op, args, compute) if self.skipping else compute()
         except Exception:
             self.note("raised")  # The script may go on from here, and a skipped step might not raise.
             raise
@@ -122,7 +93,9 @@ class IoTape:
             result = self._pass_shapes(result)
         for x in tensors_in(args[0] if result is None else result):
             if x.is_cpu:
-                self._pass_tensor(x)
+                # Attention's seeds lie on the host, and may be left unset.
+                if x.dim() or torch.Tag.nondeterministic_seeded not in op.tags:
+                    self._pass_tensor(x)
             elif id(storage := x.untyped_storage()) not in self._live:
                 self._live[id(storage)] = storage
                 vars(storage)["maker"] = op
@@ -140,7 +113,7 @@ class IoTape:
     def _pass_tensor(self, x: Tensor) -> None:
         data = self._pass(f"{x.dtype} {list(x.shape)}", _bytes_of(x))
         if self.skipping and data:
-            copy = Here.host.empty(x.shape, x.dtype)
+            copy = torch.empty(x.shape, dtype=x.dtype, device="cpu")
             ctypes.memmove(copy.data_ptr(), data, len(data))
             x.copy_(copy)
 
@@ -150,7 +123,9 @@ class IoTape:
         if not self.skipping:
             return result
         shapes = msgspec.json.decode(data, type=list[list[Count]])
-        made = [Here.device.empty(shape, x.dtype) for x, shape in zip(found, shapes, strict=True)]
+        if shapes == [list(x.shape) for x in found]:
+            return result
+        made = [self._device.empty(shape, x.dtype) for x, shape in zip(found, shapes, strict=True)]
         return made[0] if isinstance(result, Tensor) else tuple(made)
 
     def blocks(self, named: dict[str, Tensor]) -> tuple[list[int], list[Block]]:
@@ -158,7 +133,7 @@ class IoTape:
         gc.collect()  # Or garbage would count, at the collector's whim.
         names = {id(x.untyped_storage()): name for name, x in reversed(named.items())}
         held = [storage for storage in self._live.values() if storage.nbytes()]
-        hashes = Here.device.digests([(storage.data_ptr(), storage.nbytes()) for storage in held])
+        hashes = self._device.pieces([(storage.data_ptr(), storage.nbytes()) for storage in held])
         blocks = [
             Block(names.get(id(s), str(s.maker)), id(s) in names, s.nbytes(), block_digest(pieces))
             for s, pieces in zip(held, hashes, strict=True)

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of
 from gpuwitness.features.receipts.files import sha256_of
+from gpuwitness.features.receipts.job import replaying
 from gpuwitness.features.receipts.judge import Judge
 from gpuwitness.features.receipts.observing.observer import Observer
 from gpuwitness.features.receipts.receipt import End, Event, Saved, read_receipt
@@ -16,9 +18,7 @@ from gpuwitness.features.receipts.rewind import rewind
 from gpuwitness.features.receipts.segments.orders import Order, Segment, states_of
 from gpuwitness.features.receipts.segments.stepper import Stepper
 from gpuwitness.features.receipts.segments.store import Halt, Store, unsuited
-from gpuwitness.runtime.backends.choice import replaying_machine
 from gpuwitness.runtime.script.main import Stop
-from gpuwitness.runtime.script.pinned import PinnedDevice
 
 
 class Pass:
@@ -38,15 +38,16 @@ class Pass:
 
     def run(self) -> None:
         theirs, script = self._receipt.setup, Path(self._order.script)
-        machine = replaying_machine(theirs.profile, self._order.gpu)
-        machine.arithmetic = self._order.arithmetic
-        ours = {
-            "arithmetic": machine.arithmetic,
-            "profile": machine.profile,
+        device = replaying(self._receipt, self._order.gpu)()
+        ours: dict[str, Any] = {
+            "origin": "recorded" if self._order.gpu else "predicted",
+            "arithmetic": self._order.arithmetic,
+            "profile": device.profile,
+            "stock": device.stock,
             "script_sha256": sha256_of(script),
         }
         whole = self._receipt.end is not None and self._receipt.end.whole
-        observer = Observer(PinnedDevice(machine), self._see, self._on_step, self._stepper)
+        observer = Observer(device, self._see, self._on_step, self._stepper)
         try:
             with suppress(Stop):
                 self._see(msgspec.structs.replace(theirs, **ours))

@@ -19,9 +19,7 @@ from gpuwitness.features.receipts.segments.store import (
     is_tape_of,
     unsuited,
 )
-from gpuwitness.runtime.backends.pinned_calls import Here
 from gpuwitness.runtime.script.device import Device
-from gpuwitness.runtime.script.pinned import PinnedDevice
 from gpuwitness.runtime.state import State
 
 
@@ -51,10 +49,8 @@ class Stepper:
         self.skipping = 0 not in starts
 
     def attach(self, device: Device, state: State) -> None:
-        if not isinstance(device, PinnedDevice):
-            raise WitnessError("bad-usage", "States are saved and skipped on the virtual device only.")
-        self._device, self._dispatcher, self._state = device, device.dispatcher, state
-        device.around = self._tape = IoTape(Here.device)
+        self._device, self._state = device, state
+        device.around = self._tape = IoTape(device)
         self._begin(0)
 
     def _begin(self, step: int) -> None:
@@ -68,13 +64,13 @@ class Stepper:
         groups = optimizer.param_groups if optimizer else ()
         self._tape.note([x for group in groups for x in group.values() if type(x) is float])
         try:
-            with self._dispatcher.aside():
+            with self._device.aside():
                 if self._end and self._manifest and number == self._end.step:
                     self._arrive(self._end, self._manifest)
                 elif self._end is None and self._due(number):
                     self._save(number)
         except WitnessError as error:
-            self._dispatcher.refusal = error  # The script may catch it.
+            self._device.refuse(error)  # The script may catch it.
             raise
 
     def _arrive(self, end: Saved, manifest: Manifest) -> None:
@@ -93,7 +89,7 @@ class Stepper:
             addresses, _ = self._blocks_like(manifest)
             for address, block, place in zip(addresses, manifest.blocks, manifest.places, strict=True):
                 data = self._store.block(block, place)
-                Here.device.write(address, data.ctypes.data, block.size)
+                self._device.write(address, data.ctypes.data, block.size)
         if not computed:
             self._reached(end)
 
@@ -125,7 +121,7 @@ class Stepper:
 
         def fetch(number: int) -> Bytes:
             data = np.empty(blocks[number].size, np.uint8)
-            Here.device.read(data.ctypes.data, addresses[number], data.size)
+            self._device.read(data.ctypes.data, addresses[number], data.size)
             return data
 
         sent, tape = self._tape.sent(), self._tape.tape

@@ -149,7 +149,9 @@ def prelu(card: Card, x: Tensor, weight: Tensor) -> Each:
 
 @pointwise("_prelu_kernel_backward")
 def prelu_backward(card: Card, dy: Tensor, x: Tensor, weight: Tensor) -> Each:
-    return Each(lambda x, w, dy: (where(x > 0, dy, w * dy), where(x > 0, 0, x * dy)), [x, weight, dy], moves=True)
+    return Each(
+        lambda x, w, dy: (where(x > 0, dy, w * dy), where(x > 0, 0, x * dy)), [x, weight, dy], moves=True
+    )
 
 
 @pointwise("hardtanh")

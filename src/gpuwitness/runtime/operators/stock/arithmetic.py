@@ -60,9 +60,13 @@ def div(card: Card, a: Operand, b: Operand, *, rounding_mode: str | None = None)
     if rounding_mode == "floor":
         return Each(lambda a, b: _rounded_down(a, b, by_inverse), [a, b], precise=by_inverse)
     if rounding_mode == "trunc":
-        return Each(lambda a, b: f.trunc(a * (1 / b) if by_inverse else own(a / b)), [a, b], precise=by_inverse)
+        return Each(
+            lambda a, b: f.trunc(a * (1 / b) if by_inverse else own(a / b)), [a, b], precise=by_inverse
+        )
     if rounding_mode is not None:
-        raise RuntimeError(f"div expected rounding_mode to be None, 'trunc' or 'floor', not '{rounding_mode}'")
+        raise RuntimeError(
+            f"div expected rounding_mode to be None, 'trunc' or 'floor', not '{rounding_mode}'"
+        )
     dtype = floating_type(a, b)
     if by_inverse:
         return Each(lambda a, b: a * (1 / b), [a, b], dtype=dtype, precise=True)
@@ -126,7 +130,9 @@ pointwise("minimum clamp_max.Tensor")(lambda card, a, b: _extreme(card, a, b, f.
 def clamp_between(card: Card, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Each:
     if low is not None and high is not None:
         return Each(
-            lambda x, low, high: _first_nan_or(x, low, where(high.is_nan(), high, f.fmin(f.fmax(x, low), high))),
+            lambda x, low, high: _first_nan_or(
+                x, low, where(high.is_nan(), high, f.fmin(f.fmax(x, low), high))
+            ),
             [x, low, high],
             moves=True,
         )
@@ -147,7 +153,11 @@ def clamp(card: Card, x: Tensor, low: float | None = None, high: float | None = 
         return Each(lambda x, nan: nan, [x], [math.nan], dtype=dtype, moves=True)
     limits = [-math.inf if low is None else low, math.inf if high is None else high]
     return Each(
-        lambda x, low, high: where(x.is_nan(), x, f.fmin(f.fmax(x, low), high)), [x], limits, dtype, moves=True
+        lambda x, low, high: where(x.is_nan(), x, f.fmin(f.fmax(x, low), high)),
+        [x],
+        limits,
+        dtype,
+        moves=True,
     )
 
 
@@ -192,7 +202,11 @@ def nan_to_num(
     card: Card, x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
 ) -> Each:
     most = torch.finfo(x.dtype).max if x.is_floating_point() else 0
-    numbers = [0 if nan is None else nan, most if posinf is None else posinf, -most if neginf is None else neginf]
+    numbers = [
+        0 if nan is None else nan,
+        most if posinf is None else posinf,
+        -most if neginf is None else neginf,
+    ]
     return Each(
         lambda x, nan, high, low: where(
             x.is_nan(), nan, where(x.equals(math.inf), high, where(x.equals(-math.inf), low, x))

@@ -70,3 +70,15 @@ def alignment(x: Tensor) -> int:
     """The greatest power of two, up to 512, that divides its address on the card."""
     offset = int(x.storage_offset()) * x.itemsize | 512
     return offset & -offset
+
+
+def extent(x: Tensor) -> int:
+    """How many elements of its storage it spans."""
+    return x.numel() and 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+
+
+def like(x: Tensor, device: torch.device | None = None) -> Tensor:
+    """A new tensor with its strides and its alignment."""
+    lead = alignment(x) % 512 // x.itemsize
+    room = torch.empty(lead + extent(x), dtype=x.dtype, device=device or x.device)
+    return room.as_strided(x.shape, x.stride(), lead)

@@ -23,14 +23,19 @@ _BLOCK = 256
 # Other profiles cover cards that differ in this.
 _THREADS_OF_AN_SM = {"volta": 2048, "turing": 1024, "ada": 1536, "hopper": 2048}
 
-Law = enum.IntEnum("Law", "WORDS UNITS UNIFORM BERNOULLI EXPONENTIAL GEOMETRIC CAUCHY NORMAL LOG_NORMAL", start=0)
+Law = enum.IntEnum(
+    "Law", "WORDS UNITS UNIFORM BERNOULLI EXPONENTIAL GEOMETRIC CAUCHY NORMAL LOG_NORMAL", start=0
+)
 
 
 def launch(card: Card, x: Tensor, generator: Philox | None = None, per_call: int = 4) -> list[int]:
     """The seed, the offset and the count of threads that fill `x`. It advances the generator."""
     if card.profile not in _THREADS_OF_AN_SM:
         raise Unfollowed(f"draws on a card of the profile {card.profile}")
-    if sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) * x.itemsize >= 2**31 - 1:
+    if (
+        sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) * x.itemsize
+        >= 2**31 - 1
+    ):
         raise Unfollowed("draws into 2 GiB or more")
     if not isinstance(generator, Philox | None):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
@@ -47,10 +52,14 @@ def _check(op: Any, x: Tensor, *args: Any) -> None:
     """PyTorch's own complaints about the arguments, which it makes before it looks at the size."""
     op(x.new_empty(0), *args)
     if any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)) and x.numel():
-        raise RuntimeError("unsupported operation: more than one element of the written-to tensor is in one place")
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor is in one place"
+        )
 
 
-def _drawn(started: list[int], law: int, shape: Any, dtype: torch.dtype, a: float = 0, b: float = 0) -> Tensor:
+def _drawn(
+    started: list[int], law: int, shape: Any, dtype: torch.dtype, a: float = 0, b: float = 0
+) -> Tensor:
     made = torch.empty(shape, dtype=dtype)
     native.call("draw", started, law, float(a), float(b), dtype, made, made.numel())
     return made
@@ -69,7 +78,9 @@ def _fill(card: Card, x: Tensor, generator: Philox | None, law: int, a: float, b
     if x.dtype in FLOATS and target.is_contiguous():
         native.call("draw", started, law, float(a), float(b), x.dtype, target, x.numel())
     else:
-        target.copy_(_drawn(started, law, target.shape, x.dtype if x.dtype in FLOATS else torch.float32, a, b))
+        target.copy_(
+            _drawn(started, law, target.shape, x.dtype if x.dtype in FLOATS else torch.float32, a, b)
+        )
     return x
 
 
@@ -94,7 +105,9 @@ _simple("bernoulli_.float", Law.BERNOULLI, 0.5)
 
 
 @follows("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
-def normal(card: Card, mean: Tensor | float, std: Tensor | float = 1, *, generator: Philox | None = None) -> Tensor:
+def normal(
+    card: Card, mean: Tensor | float, std: Tensor | float = 1, *, generator: Philox | None = None
+) -> Tensor:
     given = [each for each in (mean, std) if isinstance(each, Tensor)]
     x = given[0].new_empty(torch.broadcast_shapes(*(each.shape for each in given)))  # type: ignore[no-untyped-call,unused-ignore]
     if isinstance(std, Tensor):
@@ -141,7 +154,11 @@ def _whole(card: Card, x: Tensor, generator: Philox | None, low: int, span: int,
     started = launch(card, x, generator, 2 if wide else 4)
     if wide:
         threads = started[2]
-        pairs = _words(started, -(-count // (2 * threads)) * 4 * threads).reshape(-1, 2, threads).astype(np.uint64)
+        pairs = (
+            _words(started, -(-count // (2 * threads)) * 4 * threads)
+            .reshape(-1, 2, threads)
+            .astype(np.uint64)
+        )
         found = (pairs[:, 0] << np.uint64(32) | pairs[:, 1]).ravel()[:count]
     else:
         found = _words(started, count).astype(np.uint64)
@@ -165,7 +182,9 @@ def random_(card: Card, x: Tensor, *, generator: Philox | None = None) -> Tensor
 
 
 @follows("random_.from")
-def random_from(card: Card, x: Tensor, low: int, high: int | None, *, generator: Philox | None = None) -> Tensor:
+def random_from(
+    card: Card, x: Tensor, low: int, high: int | None, *, generator: Philox | None = None
+) -> Tensor:
     _check(aten.random_, x, low, high)
     span = (_greatest(x.dtype) + 1 if high is None else high) - low
     if x.is_floating_point() and max(-low, low + span - 1) > _greatest(x.dtype):

@@ -1,4 +1,4 @@
-"""Runs a formula on each element, with the types, host scalars and strides of the card's pointwise kernels."""
+"""Runs a formula on each element, with the types, host scalars and strides of the card's kernels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -95,7 +95,9 @@ def _as_double(x: float, dtype: torch.dtype) -> float:
     return torch.tensor(x).to(working_type(dtype)).item() if type(x) is int and abs(x) > 2**53 else float(x)
 
 
-def _trace(each: Each, dtype: torch.dtype, types: list[torch.dtype | None], results: list[torch.dtype]) -> _Traced:
+def _trace(
+    each: Each, dtype: torch.dtype, types: list[torch.dtype | None], results: list[torch.dtype]
+) -> _Traced:
     """`types` has None for a host scalar."""
     program, values = Program(dtype, types.count(None) + len(each.numbers)), []
     numbers, tensors = iter(range(program.given)), iter(range(len(types)))
@@ -113,7 +115,9 @@ def _trace(each: Each, dtype: torch.dtype, types: list[torch.dtype | None], resu
     for i, (value, result) in enumerate(zip(found, results * len(found), strict=False)):
         rounds = result in NARROW and not each.moves
         program.store(value.float().quiet() if rounds else value, len(types) - types.count(None) + i, result)
-    return _Traced(torch.tensor(program.words(), dtype=torch.int64, device="cpu"), program.literals, len(found))
+    return _Traced(
+        torch.tensor(program.words(), dtype=torch.int64, device="cpu"), program.literals, len(found)
+    )
 
 
 def compute_all(card: Card, each: Each) -> Sequence[Tensor]:
@@ -136,7 +140,16 @@ def compute_all(card: Card, each: Each) -> Sequence[Tensor]:
         types.append(x.dtype)
     results = [x.dtype for x in each.into] or [each.result or dtype]
     choices = [cell.cell_contents for cell in each.formula.__closure__ or ()]
-    key = (each.formula.__code__, *choices, dtype, *types, each.precise, each.moves, len(each.numbers), *results)
+    key = (
+        each.formula.__code__,
+        *choices,
+        dtype,
+        *types,
+        each.precise,
+        each.moves,
+        len(each.numbers),
+        *results,
+    )
     traced = _programs.get(key) or _programs.setdefault(key, _trace(each, dtype, types, results))
 
     outputs = each.into
@@ -144,13 +157,17 @@ def compute_all(card: Card, each: Each) -> Sequence[Tensor]:
         _check_targets(outputs, layouts, tensors)
     else:
         layout = iteration.result_layout(tuple(layouts))
-        outputs = [torch.empty_strided(*layout, dtype=results[0], device="cpu") for _ in range(traced.results)]
+        outputs = [
+            torch.empty_strided(*layout, dtype=results[0], device="cpu") for _ in range(traced.results)
+        ]
     wide = dtype == torch.float64 or torch.float64 in types
     if wide and results != [torch.bool]:
         _refuse_nans(tensors)
     tensors += outputs
     numbers = [_as_double(x, dtype) for x in (*numbers, *each.numbers)] + traced.literals
-    native.call("formula", traced.words, iteration.loop_over(tuple(map(layout_of, tensors))), tensors, numbers)
+    native.call(
+        "formula", traced.words, iteration.loop_over(tuple(map(layout_of, tensors))), tensors, numbers
+    )
     if wide:
         _refuse_nans(outputs)
     return outputs
@@ -179,12 +196,16 @@ def _check_shape(target: Layout, operands: tuple[Layout, ...]) -> None:
     if (shape := iteration.result_layout((target, *operands)).shape) != target.shape:
         raise RuntimeError(f"output with shape {list(target.shape)} doesn't match the shape {list(shape)}")
     if 0 not in shape and any(size > 1 and not step for size, step in zip(*target, strict=True)):
-        raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
+        raise RuntimeError(
+            "more than one element of the written-to tensor refers to a single memory location"
+        )
 
 
 def laid_out(result: Tensor, *operands: Operand) -> Tensor:
     """With the card's strides. A CPU's can differ, since it first copies operands of another type."""
-    layout = iteration.result_layout(tuple(layout_of(x) if isinstance(x, Tensor) else NUMBER for x in operands))
+    layout = iteration.result_layout(
+        tuple(layout_of(x) if isinstance(x, Tensor) else NUMBER for x in operands)
+    )
     if layout == layout_of(result):
         return result
     return torch.empty_strided(*layout, dtype=result.dtype, device="cpu").copy_(result)
@@ -195,7 +216,7 @@ DESCRIBERS: dict[str, Callable[..., Each]] = {}
 
 
 def pointwise(names: str) -> Callable[[Describer], Describer]:
-    """Follows an operator and its in-place form. The function takes what a model does, and gives an `Each`."""
+    """Follows an operator and its in-place form. The function takes a model's arguments."""
 
     def add(describe: Describer) -> Describer:
         for name in names.split():
@@ -209,7 +230,9 @@ def pointwise(names: str) -> Callable[[Describer], Describer]:
     return add
 
 
-def _run(name: str, describe: Callable[..., Each], in_place: bool, card: Card, /, *args: Any, **kwargs: Any) -> Any:
+def _run(
+    name: str, describe: Callable[..., Each], in_place: bool, card: Card, /, *args: Any, **kwargs: Any
+) -> Any:
     each = describe(card, *args, **kwargs)
     dtype = each.dtype = each.dtype or common_type(*each.operands)
     if not dtype.is_floating_point:

@@ -52,12 +52,24 @@ def _over(
     card: Card, in_place: bool, formula: Formula, arguments: Sequence[Any], slow: Callable[..., Tensor]
 ) -> list[Tensor] | None:
     rows = _rows(arguments)
-    listed = [i for i, each in enumerate(arguments) if isinstance(each, list | tuple) and torch.is_tensor(each[0])]
+    listed = [
+        i for i, each in enumerate(arguments) if isinstance(each, list | tuple) and torch.is_tensor(each[0])
+    ]
     lone = [each for each in arguments if isinstance(each, Tensor)]
     dtype = rows[0][0].dtype
     if are_alike(card, [[row[i] for i in listed] for row in rows]) and all(x.dtype == dtype for x in lone):
         results = [
-            compute(card, Each(formula, row, (), dtype, precise=True, into=[row[0] if in_place else torch.empty_like(row[0])]))
+            compute(
+                card,
+                Each(
+                    formula,
+                    row,
+                    (),
+                    dtype,
+                    precise=True,
+                    into=[row[0] if in_place else torch.empty_like(row[0])],
+                ),
+            )
             for row in rows
         ]
     else:
@@ -133,7 +145,9 @@ def _extreme(name: str, in_place: bool, card: Card, xs: list[Tensor], other: Any
         overload = "Tensor" if isinstance(b, Tensor) else ""
         return _ordinary(card, "clamp_min" if larger else "clamp_max", in_place, overload)(a, b)
 
-    return _over(card, in_place, lambda a, b: where(a.is_nan() | (a > b if larger else a < b), a, b), [xs, other], slow)
+    return _over(
+        card, in_place, lambda a, b: where(a.is_nan() | (a > b if larger else a < b), a, b), [xs, other], slow
+    )
 
 
 @_lists("pow")
@@ -148,7 +162,9 @@ def _power(name: str, in_place: bool, card: Card, base: Any, exponent: Any) -> A
 
 
 @_lists("lerp")
-def _lerp(name: str, in_place: bool, card: Card, starts: list[Tensor], ends: list[Tensor], weight: Any) -> Any:
+def _lerp(
+    name: str, in_place: bool, card: Card, starts: list[Tensor], ends: list[Tensor], weight: Any
+) -> Any:
     def slow(start: Tensor, end: Tensor, weight: Any) -> Tensor:
         return _ordinary(card, name, in_place, _overload(weight))(start, end, weight)
 

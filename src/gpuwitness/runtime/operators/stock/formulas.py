@@ -58,7 +58,9 @@ def step(name: str, *operands: "Operand") -> "Value":
     program, wide = values[0].program, any(x.wide for x in values)
     if wide and name not in WIDE_STEPS.split():
         raise Unfollowed(f"{name} in float64")
-    ready = [(x.double() if wide else x) if isinstance(x, Value) else program.literal(x, wide) for x in operands]
+    ready = [
+        (x.double() if wide else x) if isinstance(x, Value) else program.literal(x, wide) for x in operands
+    ]
     return program.add(name, wide, *(x.slot for x in ready))
 
 

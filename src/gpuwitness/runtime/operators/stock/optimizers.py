@@ -81,14 +81,23 @@ follows("_fused_adamw_")(lambda *args, **kwargs: _adam(True, *args, **kwargs))
 def unscale(card: Card, gradients: Tensors, found_inf: Tensor, inverse: Tensor) -> None:
     factor = inverse.item()
     for x in gradients:
-        if compute(card, Each(lambda x: (x - x).is_nan(), [x], result=torch.bool)).any() and not native.is_idle():
+        if (
+            compute(card, Each(lambda x: (x - x).is_nan(), [x], result=torch.bool)).any()
+            and not native.is_idle()
+        ):
             found_inf.fill_(1)
         compute(card, Each(lambda x, by: where(by.equals(1), x, x * by), [x], [factor], into=[x]))
 
 
 @follows("_amp_update_scale_")
 def update_scale(
-    card: Card, scale: Tensor, good_steps: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+    card: Card,
+    scale: Tensor,
+    good_steps: Tensor,
+    found_inf: Tensor,
+    growth: float,
+    backoff: float,
+    interval: int,
 ) -> Tensor:
     if found_inf.item():
         good_steps.zero_()

@@ -10,13 +10,21 @@ from torch import Tensor
 
 from gpuwitness.arithmetic import _arithmetic
 from gpuwitness.arithmetic.designs import design, layout
+from gpuwitness.core.text import printable
 from gpuwitness.runtime.operators.stock import native
 from gpuwitness.runtime.operators.stock.table import Unfollowed
 
 ENDINGS = ("", "addend-fused", "unfused", "after-rounding")
 """How alpha * sum + beta * addend is rounded. In the first, the product with alpha is fused."""
+TREES = ("", "halves", "pairs")
+"""How partial sums meet: in turn, the upper half onto the lower, or each with its neighbour."""
+CUTS = ("", "away", "cut")
+"""How float32 becomes tf32: to the nearest with ties to even or away from zero, or towards zero."""
 _HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_NAME = re.compile(r"(fma|mma(?:4|8|16))(?:/([1-9]\d{0,2}))?(?: split([1-9]\d{0,9}))?(?: ([a-z-]+))?")
+_NAME = re.compile(
+    r"(fma|mma(?:4|8|16))(?:/([1-9]\d{0,2}))?(?: split([1-9]\d{0,9}))?(?: ways([1-9]\d{0,3})x([1-9]\d{0,2}))?"
+    + "".join(f"(?: ({'|'.join(choices[1:])}))?" for choices in (TREES, CUTS, ENDINGS))
+)
 
 
 class Order(NamedTuple):
@@ -26,20 +34,27 @@ class Order(NamedTuple):
     """What is left of K after whole tiles of this length is taken first, in blocks of its own."""
     split: int = 0
     """Slices of this length are summed apart, and then added in turn."""
+    ways: int = 0
+    run: int = 0
+    """A slice is dealt to so many `ways`, this many neighbours at a time, and each way has its own sum."""
+    tree: str = ""
+    cut: str = ""
     ending: str = ""
 
     def __str__(self) -> str:
         parts = [self.unit + f"/{self.tile}" * bool(self.tile), self.split and f"split{self.split}"]
-        return " ".join(part for part in (*parts, self.ending) if part)
+        parts += [self.ways and f"ways{self.ways}x{self.run}", self.tree, self.cut, self.ending]
+        return " ".join(part for part in parts if part)
 
 
 @functools.lru_cache(1024)
 def order_named(name: str) -> Order:
     """The name may come from a stranger's receipt."""
-    found = _NAME.fullmatch(name)
-    if not found or (found[4] or "") not in ENDINGS:
-        raise Unfollowed(f"a product in the unknown order {name[:60]!r}")
-    return Order(found[1], int(found[2] or 0), int(found[3] or 0), found[4] or "")
+    if not (found := _NAME.fullmatch(name)):
+        raise Unfollowed(f"a product in the unknown order {printable(name, 60)}")
+    unit, *counts, tree, cut, ending = found.groups("")
+    tile, split, ways, run = (int(count or 0) for count in counts)
+    return Order(unit, tile, split, ways, run, tree, cut, ending)
 
 
 def _go_on(profile: str, unit: str, a: Tensor, bt: Tensor, sums: Tensor) -> None:
@@ -62,10 +77,37 @@ def _chain(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:
     return sums
 
 
+def _met(parts: Tensor, tree: str) -> Tensor:
+    """Along the second axis."""
+    while tree and parts.shape[1] % 2 == 0:
+        parts = torch.add(*parts.chunk(2, 1)) if tree == "halves" else parts[:, ::2] + parts[:, 1::2]
+    return functools.reduce(torch.add, parts.unbind(1)).contiguous()
+
+
+def _dealt(x: Tensor, ways: int, run: int) -> Tensor:
+    x = torch.nn.functional.pad(x, (0, -x.shape[2] % (ways * run)))
+    return x.unflatten(2, (-1, ways, run)).permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1)
+
+
+def _slice(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:
+    if not order.ways:
+        return _chain(profile, order, a, bt)
+    parts = _chain(profile, order, _dealt(a, order.ways, order.run), _dealt(bt, order.ways, order.run))
+    return _met(parts.unflatten(0, (-1, order.ways)), order.tree)
+
+
+def _as_tf32(x: Tensor, cut: str) -> Tensor:
+    bits = x.view(torch.int32) + 0x1000 * (cut == "away")
+    return (bits & ~0x1FFF).view(torch.float32).where(x.isfinite(), x)
+
+
 def summed(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:
     """The float32 sums (batch, m, n) of `a` (batch, m, k) and `bt` (batch, n, k)."""
-    slices = zip(*(x.detach().split(order.split or a.shape[2], 2) for x in (a, bt)), strict=True)
-    return functools.reduce(Tensor.add_, (_chain(profile, order, *pair) for pair in slices))
+    a, bt = a.detach(), bt.detach()
+    if order.cut and a.dtype == torch.float32:
+        a, bt = _as_tf32(a, order.cut), _as_tf32(bt, order.cut)
+    slices = zip(*(x.split(order.split or a.shape[2], 2) for x in (a, bt)), strict=True)
+    return functools.reduce(Tensor.add_, (_slice(profile, order, *pair) for pair in slices))
 
 
 def ended(

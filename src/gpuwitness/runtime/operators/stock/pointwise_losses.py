@@ -53,7 +53,9 @@ def smooth_l1(card: Card, x: Tensor, target: Tensor, reduction: int = MEAN, beta
 
 
 @pointwise("smooth_l1_loss_backward")
-def smooth_l1_backward(card: Card, dy: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Each:
+def smooth_l1_backward(
+    card: Card, dy: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Each:
     def slope(x: Value, t: Value, dy: Value, share: Value, beta: Value) -> Value:
         z, share, beta = own(x - t), own(share), own(beta)
         return where(z < -beta, -share * dy, where(z > beta, share * dy, own(own(share * z) * dy) / beta))
@@ -67,7 +69,9 @@ def huber(card: Card, x: Tensor, target: Tensor, reduction: int = MEAN, delta: f
         z, delta = abs(own(x - t)), own(delta)
         return where(z < delta, 0.5 * z * z, delta * (z - own(0.5 * delta)))
 
-    return _reduced(card, compute(card, Each(loss, [x, target], [delta], into=[torch.empty_like(x)])), reduction)
+    return _reduced(
+        card, compute(card, Each(loss, [x, target], [delta], into=[torch.empty_like(x)])), reduction
+    )
 
 
 @pointwise("huber_loss_backward")

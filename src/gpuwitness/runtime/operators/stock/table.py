@@ -17,10 +17,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Unfollowed(WitnessError):
-    """`what` is such as "softmax in float64"."""
+    """`what` is such as "softmax in float64". It `needs_order` if a card's receipt could tell the rest."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__("not-followed", f"A CPU cannot follow {what} on stock kernels.")
+    def __init__(self, what: str, needs_order: bool = False) -> None:
+        advice = " until it knows cuBLAS's order. Give --for a receipt from `record --stock --steps 2`"
+        super().__init__("not-followed", f"A CPU cannot follow {what} on stock kernels{advice * needs_order}.")
+        self.needs_order = needs_order
         self.what = what
 
 

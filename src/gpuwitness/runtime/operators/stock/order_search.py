@@ -1,0 +1,83 @@
+"""Finds from its outputs in which order a library adds a product's terms.
+
+Random terms would hide the order in a narrow result. These cancel, so the result is what rounding left over.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuwitness.runtime.operators.stock.orders import CUTS, ENDINGS, TREES, Order, ended, summed
+
+ROWS, COLUMNS = 7, 9
+"""The inputs repeat with these periods, so a few outputs stand for all."""
+OUTPUTS = 48
+"""A wrong order gives one of them right less than half of the time."""
+_MOST_SPLITS = 40
+
+
+class Trial(NamedTuple):
+    """A few rows and columns of a product, on the host."""
+
+    a: Tensor
+    bt: Tensor
+    addend: Tensor | None
+    result: Tensor
+
+
+def cancelling(depth: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Rows of `a` and of `bt`, whose terms come in opposite pairs at random places."""
+    random, half = np.random.RandomState(seed), depth // 2
+    shape = ROWS + COLUMNS, depth - half
+    # Thirteen bits make one number in four a tie for tf32.
+    bits = np.where(random.rand(*shape) < 0.5, 12, 23)
+    values = np.ldexp(np.floor(np.ldexp(1 + random.rand(*shape), bits)), random.randint(-5, 6, shape) - bits)
+    values *= random.choice([-1, 1], shape)
+    values[:, half:] *= 2.0**-8
+    twins = values[:, :half] * np.repeat([-1, 1], [ROWS, COLUMNS])[:, None]
+    # Unless they differ in their last bits, equal terms would be cut alike, and tf32's cut would not show.
+    twins *= 1 + 2.0**-12 * random.randint(-1, 2, twins.shape) * (random.rand(*twins.shape) < 4 / depth)
+    mixed = torch.from_numpy(np.hstack([values, twins])[:, random.permutation(depth)].astype(np.float32))
+    return mixed[:ROWS], mixed[ROWS:]
+
+
+def _splits(depth: int) -> list[int]:
+    counts = range(2, _MOST_SPLITS)
+    lengths = (-(-depth // (count * grain)) * grain for grain in (64, 32, 16, 8, 4, 1) for count in counts)
+    return [length for length in dict.fromkeys(lengths) if 8 <= length < depth]
+
+
+def candidates(depth: int, dtype: torch.dtype, tf32: bool) -> Iterator[Order]:
+    """The likely ones first."""
+    units = ["mma16", "mma8"] if dtype != torch.float32 else ["mma8", "mma4"] * tf32
+    cuts = CUTS if dtype == torch.float32 else CUTS[:1]
+    chains = [Order(unit, tile, cut=cut) for tile in (0, 32, 64, 128, 16) for unit in units for cut in cuts]
+    yield from chains
+    yield from (Order("fma", tile) for tile in (0, 8, 16))
+    ways = [
+        Order("fma", ways=ways, run=run, tree=tree)
+        for run, ways, tree in itertools.product((1, 2, 4, 8, 16, 32), (2, 4, 8, 16, 32, 64, 128, 256), TREES)
+        if ways * run < 2 * depth
+    ]
+    yield from ways
+    for split in _splits(depth):
+        yield from (order._replace(split=split) for order in (Order("fma"), *chains[: 2 * len(cuts)]))
+
+
+def fitting(
+    profile: str, orders: Iterator[Order], trials: Sequence[Trial], alpha: float, beta: float
+) -> Iterator[Order]:
+    """Those that give every bit of the trials."""
+    a, bt, wanted = (torch.cat(each) for each in zip(*((t.a, t.bt, t.result) for t in trials), strict=True))
+    addends = [trial.addend for trial in trials if trial.addend is not None]
+    addend = torch.cat(addends) if addends else None
+    for order in orders:
+        sums = summed(profile, order, a, bt)
+        for ending in ENDINGS if addends else ENDINGS[:1]:
+            found = ended(whole := order._replace(ending=ending), sums.clone(), a.dtype, addend, alpha, beta)
+            if torch.equal(found.view(torch.uint8), wanted.view(torch.uint8)):
+                yield whole
