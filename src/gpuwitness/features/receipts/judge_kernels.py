@@ -68,7 +68,10 @@ class StockKernels:
         mine = {call: order for kernels in self._ours for call, order in kernels.orders.items()}
         other = self._reference.orders
         # A prediction may know of more orders than its run has met.
-        met = {*(mine if theirs.origin == "predicted" else ()), *(other if ours.origin == "predicted" else ())}
+        met = {
+            *(mine if theirs.origin == "predicted" else ()),
+            *(other if ours.origin == "predicted" else ()),
+        }
         if calls := sorted(call for call in met if mine.get(call) != other.get(call)):
             advice = "Give `predict --for` a receipt of this card."
             yield doubt("other-order", f"The runs add in other orders in {listed(calls)}. {advice}")

@@ -126,5 +126,7 @@ for name, dtype in TYPES.items():
             CASES[f"{kind}/{name}/{form}"] = lambda i, k=kind, t=dtype, form=form: trained(i, k, t, **form)
 for kind in ("momentum", "adamw"):
     for form in ({}, {"fused": True}):
-        CASES[f"scaler/{kind}/{form}"] = lambda i, k=kind, form=form: trained(i, k, torch.float32, True, **form)
+        CASES[f"scaler/{kind}/{form}"] = lambda i, k=kind, form=form: trained(
+            i, k, torch.float32, True, **form
+        )
 CASES["refused/double"] = lambda i: i(5, dtype=torch.float64).exp()

@@ -7,7 +7,15 @@ from torch.nn import functional
 
 CASES = {}
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "f32": torch.float32}
-LAYERS = [(64, 64, 64), (256, 384, 128), (40, 16, 24), (128, 8, 256), (16, 2, 768), (33, 65, 47), (64, 1001, 96)]
+LAYERS = [
+    (64, 64, 64),
+    (256, 384, 128),
+    (40, 16, 24),
+    (128, 8, 256),
+    (16, 2, 768),
+    (33, 65, 47),
+    (64, 1001, 96),
+]
 LAYERS += [(1, 256, 256), (1, 1536, 576), (1, 100, 2048), (4, 64, 512), (2048, 64, 64), (9, 1, 300)]
 
 
@@ -29,7 +37,11 @@ def others(i, name, kind):
         "dot": lambda: a[0, 0] @ a[0, 1],
         "outer": lambda: a[..., :1] @ b[:, :1],
         "shifted": lambda: a[0, :, 1:33] @ b[0, 3:35],
-        "empty": lambda: [a[0, :, :0] @ b[0, :0], a[0, :0] @ b[0], torch.addmm(c[0], a[0, :, :0], b[0, :0], beta=0.3)],
+        "empty": lambda: [
+            a[0, :, :0] @ b[0, :0],
+            a[0, :0] @ b[0],
+            torch.addmm(c[0], a[0, :, :0], b[0, :0], beta=0.3),
+        ],
     }[kind]()
 
 

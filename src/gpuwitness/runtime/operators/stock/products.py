@@ -122,7 +122,11 @@ def _fill(x: Tensor, rows: Tensor) -> None:
 
 def _repeats(y: Tensor) -> bool:
     bits = y.view(torch.int16 if y.itemsize == 2 else torch.int32)
-    pairs = [(bits[1:], bits[:-1]), (bits[0, ROWS:], bits[0, :-ROWS]), (bits[0, :, COLUMNS:], bits[0, :, :-COLUMNS])]
+    pairs = [
+        (bits[1:], bits[:-1]),
+        (bits[0, ROWS:], bits[0, :-ROWS]),
+        (bits[0, :, COLUMNS:], bits[0, :, :-COLUMNS]),
+    ]
     return all(torch.equal(*pair) for pair in pairs)
 
 
@@ -150,7 +154,9 @@ def trials_of(name: str, parts: Callable[..., Product], args: Any, kwargs: dict[
     return trials
 
 
-def _confirm(name: str, parts: Callable[..., Product], card: Card, y: Tensor, /, *args: Any, **kwargs: Any) -> bool:
+def _confirm(
+    name: str, parts: Callable[..., Product], card: Card, y: Tensor, /, *args: Any, **kwargs: Any
+) -> bool:
     p = _checked(parts(*args, **kwargs))
     if not (p.a.numel() and p.b.numel()):
         return torch.equal(_of_nothing(card, Product(*mapped(Tensor.cpu, p))).view(y.shape), y.cpu())
@@ -163,7 +169,9 @@ def _confirm(name: str, parts: Callable[..., Product], card: Card, y: Tensor, /,
     sample = _part(p, y, slice(-1, None), *(slice(None, None, size // _SAMPLED + 1) for size in p.shape[1:]))
     order = next(order_search.fitting(card.profile, found, [sample], *factors), None)
     if order is None or (order != usual and len(card.orders) >= limits.RECEIPT_ORDERS):
-        raise Unfollowed(f"the product {call}, whose order " + ("finds no room" if order else "was not found"))
+        raise Unfollowed(
+            f"the product {call}, whose order " + ("finds no room" if order else "was not found")
+        )
     if order != usual:
         card.orders[call] = str(order)
     return True
@@ -183,4 +191,6 @@ PRODUCTS: dict[str, Callable[..., Product]] = {
     "addmv": lambda c, a, b, **factors: _with(c[..., None], PRODUCTS["mv"](a, b), **factors),
 }
 for _name, _parts in PRODUCTS.items():
-    follows(f"{_name}.default", functools.partial(_confirm, _name, _parts))(functools.partial(_model, _name, _parts))
+    follows(f"{_name}.default", functools.partial(_confirm, _name, _parts))(
+        functools.partial(_model, _name, _parts)
+    )

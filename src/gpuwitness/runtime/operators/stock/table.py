@@ -21,7 +21,9 @@ class Unfollowed(WitnessError):
 
     def __init__(self, what: str, needs_order: bool = False) -> None:
         advice = " until it knows cuBLAS's order. Give --for a receipt from `record --stock --steps 2`"
-        super().__init__("not-followed", f"A CPU cannot follow {what} on stock kernels{advice * needs_order}.")
+        super().__init__(
+            "not-followed", f"A CPU cannot follow {what} on stock kernels{advice * needs_order}."
+        )
         self.needs_order = needs_order
         self.what = what
 
