@@ -18,7 +18,9 @@ examples = [
     }
     for line in lines
 ]
-config = BertConfig(256, 256, num_hidden_layers=4, num_attention_heads=4, intermediate_size=1024)
+config = BertConfig(
+    vocab_size=256, hidden_size=256, num_hidden_layers=4, num_attention_heads=4, intermediate_size=1024
+)
 model = BertForSequenceClassification(config)
 with tempfile.TemporaryDirectory() as folder:
     settings = TrainingArguments(

@@ -8,7 +8,14 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 torch.manual_seed(1)
 text = torch.tensor(list(Path(__file__).with_name("text.txt").read_bytes()))
-config = LlamaConfig(256, 256, 768, num_hidden_layers=4, num_attention_heads=4, num_key_value_heads=2)
+config = LlamaConfig(
+    vocab_size=256,
+    hidden_size=256,
+    intermediate_size=768,
+    num_hidden_layers=4,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+)
 adapters = LoraConfig(r=8, lora_alpha=16, lora_dropout=0.05, target_modules=["q_proj", "v_proj"])
 model = get_peft_model(LlamaForCausalLM(config).bfloat16(), adapters).cuda()
 optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)

@@ -110,6 +110,8 @@ def on_card(cases, options):
                     outputs_of(name, case)
                 launches = [e.name[:300] for e in seen.events() if e.device_type.name == "CUDA"]
                 kept[name]["kernels"] = [each for each in launches if not each.startswith("Memcpy")]
+        except KeyboardInterrupt:  # What is recorded so far is still of use.
+            break
         except Exception as error:
             print(f"{name}: the card raised {error!r:.300}", flush=True)
     options.folder.mkdir(parents=True, exist_ok=True)
