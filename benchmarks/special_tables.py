@@ -29,7 +29,6 @@ SHAPES = {
     "lg2": Shape(64, 2, 3, 1),
     "rcp": Shape(128, 1, 1, 1),
     "rsqrt": Shape(128, 0, 2, 1, periods=2),
-    "sqrt": Shape(128, 0, 1, 1, periods=2),
     "sin": Shape(64, 3, 3, 0),
 }
 

@@ -7,7 +7,7 @@ function(stock_library path lanes)
   target_compile_definitions(_${path} PRIVATE GW_LANES=${lanes})
   # A fused multiply-add that the source did not ask for changes bits. The other options change none.
   target_compile_options(_${path} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-trapping-math
-                                          -fno-strict-aliasing -fwrapv -Wall -Wextra -Wno-psabi ${ARGN})
+                                          -fopenmp-simd -fno-strict-aliasing -fwrapv -Wall -Wextra -Wno-psabi ${ARGN})
   target_include_directories(_${path} PRIVATE ${PROJECT_SOURCE_DIR}/native
                                               ${PROJECT_SOURCE_DIR}/src/gpuwitness/kernels)
   target_link_libraries(_${path} PRIVATE Threads::Threads)

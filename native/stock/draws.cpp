@@ -1,13 +1,11 @@
 // The card's draws. Each of a launch's `threads` has a stream of its own; their count is a multiple of 256.
-#include "stock/rarer_functions.h"
+#include "stock/functions.h"
 #include "stock/philox.h"
 
 namespace gw {
 namespace {
 
 using namespace cuda;
-#define fast_sin sin
-#define fast_cos cos
 
 typedef std::uint8_t Flags __attribute__((vector_size(lanes)));
 

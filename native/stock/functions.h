@@ -64,6 +64,13 @@ GW_INLINE Floats fast_divide(Floats a, Floats b) {
   return unit::rcp(b * scale) * (a * scale);
 }
 
+GW_INLINE Floats turns_in(Floats angle) {
+  return unit::towards_zero(__builtin_convertvector(abs(angle), Doubles) * 0.15915493667125701904);
+}
+
+GW_INLINE Floats fast_sin(Floats x) { return Floats(Ints(unit::sin(turns_in(x), 0)) ^ (Ints(x) & sign_mask)); }
+GW_INLINE Floats fast_cos(Floats x) { return unit::sin(turns_in(x), 1); }
+
 GW_INLINE Floats rsqrt(Floats x) {
   const Floats y = unit::rsqrt(abs(x) < least_normal ? x * 0x1p24f : x);
   return abs(x) < least_normal ? y * 4096 : y;

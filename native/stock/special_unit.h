@@ -109,6 +109,14 @@ GW_INLINE Floats rsqrt(Floats x) {
   return abs(x) < least_normal ? copysign(splat(infinity), x) : x > 0 ? y : splat(not_a_number);
 }
 
+// Of an angle in turns, so many quarters on. Odd quarters read the table backwards.
+GW_INLINE Floats sin(Floats turns, int quarters) {
+  const Floats size = turns < 0x1p23f ? turns : Floats{}, part = size - to_floats(__builtin_convertvector(size, Ints));
+  const Ints fixed = __builtin_convertvector(part * 0x1p25f, Ints) + (quarters << 23);
+  const Floats y = towards_zero(evaluate(sin_table, (fixed & 1 << 23 ? ~fixed : fixed) & fraction_mask).wide());
+  return turns < infinity ? (fixed & 1 << 24 ? -y : y) : splat(not_a_number);
+}
+
 }  // namespace unit
 }  // namespace cuda
 }  // namespace

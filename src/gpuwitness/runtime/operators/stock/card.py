@@ -7,6 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from gpuwitness.runtime.operators.stock.table import Unfollowed
+
+# Other profiles cover cards that differ in this.
+_THREADS_OF_AN_SM = {"volta": 2048, "turing": 1024, "ada": 1536, "hopper": 2048}
 _STATE = struct.Struct("<QQ")
 _Generator: Any = torch.Generator
 
@@ -57,6 +61,12 @@ class Card:
     generator: Philox = field(default_factory=Philox)
     multiply_adds: int = 0
     host_tensors: frozenset[int] = frozenset()
+
+    @property
+    def threads_of_an_sm(self) -> int:
+        if self.profile not in _THREADS_OF_AN_SM:
+            raise Unfollowed(f"a kernel that fills a card of the profile {self.profile}")
+        return _THREADS_OF_AN_SM[self.profile]
 
     def is_host(self, x: Tensor) -> bool:
         """Whether this argument of the current operator lies on the host, as a scalar or an index may."""

@@ -20,8 +20,6 @@ aten: Any = torch.ops.aten
 FLOATS = {torch.float32: 24, torch.bfloat16: 8, torch.float16: 11}
 """With their significant bits."""
 _BLOCK = 256
-# Other profiles cover cards that differ in this.
-_THREADS_OF_AN_SM = {"volta": 2048, "turing": 1024, "ada": 1536, "hopper": 2048}
 
 Law = enum.IntEnum(
     "Law", "WORDS UNITS UNIFORM BERNOULLI EXPONENTIAL GEOMETRIC CAUCHY NORMAL LOG_NORMAL", start=0
@@ -30,8 +28,6 @@ Law = enum.IntEnum(
 
 def launch(card: Card, x: Tensor, generator: Philox | None = None, per_call: int = 4) -> list[int]:
     """The seed, the offset and the count of threads that fill `x`. It advances the generator."""
-    if card.profile not in _THREADS_OF_AN_SM:
-        raise Unfollowed(f"draws on a card of the profile {card.profile}")
     if (
         sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) * x.itemsize
         >= 2**31 - 1
@@ -39,7 +35,7 @@ def launch(card: Card, x: Tensor, generator: Philox | None = None, per_call: int
         raise Unfollowed("draws into 2 GiB or more")
     if not isinstance(generator, Philox | None):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-    threads = min(-(-x.numel() // _BLOCK) * _BLOCK, card.sms * _THREADS_OF_AN_SM[card.profile])
+    threads = min(-(-x.numel() // _BLOCK) * _BLOCK, card.sms * card.threads_of_an_sm)
     return [*card.draw(-(-x.numel() // (threads * per_call)) * 4, generator), threads]
 
 

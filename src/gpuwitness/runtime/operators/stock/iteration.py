@@ -56,11 +56,13 @@ def _broadcast(shapes: Sequence[Sizes]) -> Sizes:
     return tuple(sizes)
 
 
-def _order(shape: Sizes, strides: Sequence[Sizes]) -> list[int]:
+def fastest_first(shape: Sizes, strides: Sequence[Sizes], reduced: Sequence[int] = ()) -> list[int]:
     """Dimensions from the fastest. The first operand with a view on two of them decides. That is no total
     order, so the sort must be PyTorch's: an insertion that looks past the undecided."""
 
     def is_slower(a: int, b: int) -> bool | None:
+        if (a in reduced) != (b in reduced):
+            return b in reduced
         for steps in strides:
             if steps[a] and steps[b] and (steps[a] != steps[b] or shape[a] > shape[b]):
                 return steps[a] >= steps[b]
@@ -86,7 +88,7 @@ def result_layout(operands: tuple[Layout, ...]) -> Layout:
                 return Layout(shape, packed(shape, order))
         if len(set(operands)) == 1 and operands[0].is_dense():
             return operands[0]
-    return Layout(shape, packed(shape, _order(shape, [x.spread(shape) for x in operands])))
+    return Layout(shape, packed(shape, fastest_first(shape, [x.spread(shape) for x in operands])))
 
 
 @functools.lru_cache(4096)

@@ -15,7 +15,7 @@ from gpuwitness.runtime.operators.stock.orders import CUTS, ENDINGS, TREES, Orde
 
 ROWS, COLUMNS = 7, 9
 """The inputs repeat with these periods, so a few outputs stand for all."""
-OUTPUTS = 48
+_OUTPUTS = 48
 """A wrong order gives one of them right less than half of the time."""
 _MOST_SPLITS = 40
 
@@ -43,6 +43,21 @@ def cancelling(depth: int, seed: int) -> tuple[Tensor, Tensor]:
     twins *= 1 + 2.0**-12 * random.randint(-1, 2, twins.shape) * (random.rand(*twins.shape) < 4 / depth)
     mixed = torch.from_numpy(np.hstack([values, twins])[:, random.permutation(depth)].astype(np.float32))
     return mixed[:ROWS], mixed[ROWS:]
+
+
+def tied(depth: int, seed: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """One term lies midway between two results, and the rest are so small that their order decides."""
+    random, unit = np.random.RandomState(seed), torch.finfo(dtype).eps
+    values = random.standard_normal((ROWS + COLUMNS, depth)) * 2.0**-7 / depth**0.25
+    values[:, random.randint(depth)] = [*[48] * ROWS, *32 * (1 + unit * (2 * random.randint(16, size=COLUMNS) + 1))]
+    mixed = torch.from_numpy(values.astype(np.float32))
+    return mixed[:ROWS], mixed[ROWS:]
+
+
+def patterns(rows: int, columns: int, depth: int, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+    for seed in range(-(-_OUTPUTS // (min(rows, ROWS) * min(columns, COLUMNS)))):
+        yield cancelling(depth, seed)
+        yield tied(depth, seed, dtype)
 
 
 def _splits(depth: int) -> list[int]:

@@ -141,8 +141,7 @@ def trials_of(name: str, parts: Callable[..., Product], args: Any, kwargs: dict[
     twins = mapped(like, args)
     p = _checked(parts(*twins, **kwargs))
     (_, m, n), trials = p.shape, list[Trial]()
-    for seed in range(-(-order_search.OUTPUTS // (min(m, ROWS) * min(n, COLUMNS)))):
-        a, bt = order_search.cancelling(p.a.shape[2], seed)
+    for a, bt in order_search.patterns(m, n, p.a.shape[2], p.a.dtype):
         _fill(p.a, a)
         _fill(p.b.mT, bt)
         if p.addend is not None:
