@@ -124,6 +124,43 @@ GW_KERNEL dropout_mask(const Launch* launch, double keep, Int width, std::uint8_
   });
 }
 
+// FlashAttention's mask, (heads, rows, columns) in whole tiles of 16 x 32. Each lane of a warp draws 16 bytes a tile.
+GW_KERNEL tile_mask(const Launch* launch, Int first_head, Int most, std::uint8_t* mask, Int heads, Int rows,
+                    Int columns) {
+  in_parallel(heads * rows / 16, (1 << 13) / columns, [&](Int begin, Int end) {
+    for (Int band = begin; band < end; band++) {
+      const u64 offset = launch->offset + (first_head + band / (rows / 16)) * 32;
+      for (Int left = 0; left < columns; left += 32) {
+        const Halves tile = {Words{} + u32(band % (rows / 16)), Words{} + u32(left / 32)};
+        for (int first = 0; first < 32; first += lanes) {
+          const Draws draws = philox<7>(launch->seed, plus(offset + first, lane_numbers()), tile);
+          for (int lane = first; lane < first + lanes; lane++) {
+            std::uint8_t* const corner = mask + (16 * band + lane / 4) * columns + left + lane % 4 * 2;
+            GW_UNROLL
+            for (int i = 0; i < 16; i++) {
+              const Int byte = draws.word[i / 4][lane - first] >> i % 4 * 8 & 255;
+              corner[i / 2 % 2 * 8 * columns + i / 4 * 8 + i % 2] = byte <= most;
+            }
+          }
+        }
+      }
+    }
+  });
+}
+
+// Whether each number of the first stream is above `share`, from the launch's offset on. `count` is whole vectors.
+GW_KERNEL stream_mask(const Launch* launch, double share, std::uint8_t* mask, Int count) {
+  in_parallel(count / 4, 1 << 14, [&](Int begin, Int end) {
+    for (Int call = begin; call < end; call += lanes) {
+      const Draws draws = philox(launch->seed, plus(launch->offset / 4 + call, lane_numbers()), Halves{Words{}, Words{}});
+      Words bytes = {};
+      GW_UNROLL
+      for (int i = 0; i < 4; i++) bytes |= Words(unit_draw(draws.word[i]) > float(share)) & 1u << 8 * i;
+      std::memcpy(mask + 4 * call, &bytes, sizeof bytes);
+    }
+  });
+}
+
 GW_KERNEL masked_scale(Type type, const void* x, const std::uint8_t* mask, double scale, void* y, Int count) {
   in_parallel(count, 1 << 17, [&](Int begin, Int end) {
     for (Int i = begin; i < end; i += lanes) {

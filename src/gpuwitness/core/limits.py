@@ -121,6 +121,7 @@ CONFIRMING_S, CONFIRMING_SHARE = (
     0.1,
 )  # A run may spend this, and this share of its time, confirming kernels.
 CONFIRMED_BYTES = 8 * GIB  # The arguments of one stock call that are copied to the host, to confirm it.
+CONFIRMED_SCORES = 1 << 28  # Of one group of heads, which is what a CPU redoes of an attention.
 WATCHED_STEPS = 32  # In these a card's stock calls are confirmed. Later ones cost a run nothing.
 RECEIPT_SIGNATURES = 8192  # Of different stock calls. Each takes 6 bytes.
 RECEIPT_ORDERS = 1000  # Of products that cuBLAS adds in an unusual order. Each takes some 80 bytes.

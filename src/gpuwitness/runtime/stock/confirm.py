@@ -10,16 +10,15 @@ from torch import Tensor
 
 from gpuwitness.core import limits
 from gpuwitness.runtime.operators.stock.card import Card, Philox, extent, like
-from gpuwitness.runtime.operators.stock.table import Unfollowed
+from gpuwitness.runtime.operators.stock.table import TooLarge, Unfollowed
 from gpuwitness.runtime.stock import interception
-from gpuwitness.runtime.stock.follow import follow, laid_out_alike, model_of, outs_of, plain_form
+from gpuwitness.runtime.stock.follow import follow, model_of, outs_of, plain_form, same_bits
 from gpuwitness.runtime.stock.interception import Op, mapped, name_of, tensors_in
 from gpuwitness.runtime.stock.notes import Ledger
 from gpuwitness.runtime.stock.samples import CASTS, cut_for
 from gpuwitness.runtime.stock.signatures import computes, label, signature
 
 _CPU = torch.device("cpu")
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _stand_in(x: Tensor) -> Tensor:
@@ -27,27 +26,6 @@ def _stand_in(x: Tensor) -> Tensor:
     made, whole = like(x, _CPU), ((extent(x),), (1,))
     made.as_strided(*whole).copy_(x.detach().as_strided(*whole))
     return made
-
-
-def same_bits(ours: Any, theirs: Any, layouts: bool = True) -> bool:
-    """Of tensors in like nests, on any devices, and of their types and layouts; or of plain values."""
-    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
-        return len(ours) == len(theirs) and all(
-            same_bits(*pair, layouts) for pair in zip(ours, theirs, strict=True)
-        )
-    if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
-        return repr(ours) == repr(theirs)
-    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape) or (
-        layouts and not laid_out_alike(ours, theirs)
-    ):
-        return False
-    ours, theirs = (torch.view_as_real(x) if x.is_complex() else x for x in (ours.detach(), theirs.detach()))
-    word = _WORDS[ours.itemsize]
-    return torch.equal(ours.view(word).to(theirs.device), theirs.view(word))
-
-
-class _TooLarge(Exception):
-    pass
 
 
 class Confirmer:
@@ -74,7 +52,7 @@ class Confirmer:
             if self.spent_s > limits.CONFIRMING_S + limits.CONFIRMING_SHARE * (
                 time.monotonic() - self._began_s
             ):
-                raise _TooLarge
+                raise TooLarge
             check = self._prepared(self._card, op, args, kwargs)
         result = compute()
         if check is None:
@@ -99,7 +77,7 @@ class Confirmer:
                 yield
             except Unfollowed as refusal:
                 self._ledger.note("unfollowed", refusal.what)
-            except (_TooLarge, MemoryError, torch.OutOfMemoryError):
+            except (TooLarge, MemoryError, torch.OutOfMemoryError):
                 self._ledger.note("unconfirmed", label(op))
             except Exception as error:
                 self._ledger.note("unfollowed", f"{op}, whose model raised {type(error).__name__}")
@@ -123,7 +101,10 @@ class Confirmer:
         model, plain = model_of(op), plain_form(op)
         if model and (confirm := model.confirm):
             card.host_tensors = frozenset(id(x) for x in given if x.is_cpu)
-            return lambda result: confirm(card, result, *args, **kwargs)
+            return lambda result: (
+                confirm(card, result, *args, **kwargs)
+                and torch.equal(card.generator.get_state(), real.get_state())
+            )
         if not model and plain and (model := model_of(plain)) and model.confirm:
             rest = {name: x for name, x in kwargs.items() if name not in outs_of(op)}
             test, apart = self._prepared(card, plain, args, rest), plain(*args, **rest)
@@ -133,7 +114,7 @@ class Confirmer:
         cut = cut_for(op, args, kwargs)
         part = cut or (lambda x: x)
         if sum(part(x).nbytes for x in given) > limits.CONFIRMED_BYTES:
-            raise _TooLarge
+            raise TooLarge
         copies = {id(x): _stand_in(part(x)) for x in given}
 
         def on_host(x: Any) -> Any:

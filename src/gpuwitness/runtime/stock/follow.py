@@ -28,6 +28,7 @@ _CHOOSING = {
     "scatter",
 }
 _COMPOSITES = (IMPLICIT, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _routes: dict[str, Callable[..., Any]] = {}
 
 
@@ -112,6 +113,23 @@ def _into(op: Op, plain: Op, card: Card, /, *args: Any, **kwargs: Any) -> Any:
 def laid_out_alike(x: Tensor, y: Tensor) -> bool:
     steps = zip(x.stride(), y.stride(), x.shape, strict=True)
     return not x.numel() or all(a == b or size < 2 for a, b, size in steps)
+
+
+def same_bits(ours: Any, theirs: Any, layouts: bool = True) -> bool:
+    """Of tensors in like nests, on any devices, and of their types and layouts; or of plain values."""
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(
+            same_bits(*pair, layouts) for pair in zip(ours, theirs, strict=True)
+        )
+    if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+        return repr(ours) == repr(theirs)
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape) or (
+        layouts and not laid_out_alike(ours, theirs)
+    ):
+        return False
+    ours, theirs = (torch.view_as_real(x) if x.is_complex() else x for x in (ours.detach(), theirs.detach()))
+    word = _WORDS[ours.itemsize]
+    return torch.equal(ours.view(word).to(theirs.device), theirs.view(word))
 
 
 def _holds_fractions(value: Any) -> bool:

@@ -116,7 +116,14 @@ class Follower:
             if (now.shape, now.stride()) != (x.shape, x.stride()):
                 x.set_(on_device(now).untyped_storage(), 0, now.shape, now.stride())  # type: ignore[call-overload,unused-ignore]
         return mapped(
-            lambda x: originals[id(x)] if id(x) in originals else x if to_host else on_device(x), result
+            lambda x: (
+                originals[id(x)]
+                if id(x) in originals
+                else x
+                if to_host or self.card.is_host(x)
+                else on_device(x)
+            ),
+            result,
         )
 
 

@@ -44,7 +44,13 @@ from gpuwitness.runtime.torch_shim.real_card import (
     uploads_dispatched,
     when_compiling,
 )
-from gpuwitness.runtime.torch_shim.switches import allows_tf32, product_settings, settings, use_defaults
+from gpuwitness.runtime.torch_shim.switches import (
+    allows_tf32,
+    attention_backends,
+    product_settings,
+    settings,
+    use_defaults,
+)
 
 NAME = "witness"
 """The virtual device's real name. A script knows it as `cuda`."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 _C: Any = torch._C
 _PRECISIONS = [
@@ -26,6 +27,18 @@ _choose_device: Any = torch.set_default_device
 def allows_tf32(kind: str) -> bool:
     """`kind` is matmul or conv."""
     return bool(_C._get_fp32_precision_getter("cuda", kind) == "tf32")
+
+
+def attention_backends() -> list[SDPBackend]:
+    """Those that are enabled, in the order in which PyTorch tries them."""
+    cuda: Any = torch.backends.cuda
+    enabled = {
+        SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: cuda.math_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled(),
+    }
+    return [each for each in map(SDPBackend, _C._get_sdp_priority_order()) if enabled.get(each)]
 
 
 def product_settings() -> tuple[object, ...]:

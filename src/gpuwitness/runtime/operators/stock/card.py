@@ -72,6 +72,11 @@ class Card:
         """Whether this argument of the current operator lies on the host, as a scalar or an index may."""
         return id(x) in self.host_tensors
 
+    def on_host(self, x: Tensor) -> Tensor:
+        """Marks a result of the current operator as one that lies on the host."""
+        self.host_tensors |= {id(x)}
+        return x
+
     def draw(self, count: int, generator: Philox | None = None) -> tuple[int, int]:
         return (generator or self.generator).take(count)
 

@@ -65,7 +65,9 @@ def fresh(fold: Fold, x: Tensor, threads: int) -> Tensor:
 def fold_into(fold: Fold, state: Tensor, x: Tensor, run: int = 1, times: Tensor | None = None) -> Tensor:
     """Thread t takes the elements from t * run to (t + 1) * run, and the same of each later round."""
     if x.numel() and state.numel():
-        x, other = (_in_rows(each.expand(x.shape), state.dtype) for each in (x, x if times is None else times))
+        x, other = (
+            _in_rows(each.expand(x.shape), state.dtype) for each in (x, x if times is None else times)
+        )
         deal = [*x.shape, state.shape[2], run, *state.stride(), x.stride(0), other.stride(0)]
         native.call("fold", fold, state.dtype, deal, state, x, other)
     return state
@@ -114,7 +116,9 @@ def _met(*parts: Value) -> tuple[Value, ...]:
     delta, share = other_mean - mean, other_count / (count + other_count)
     both = fma(delta, share, mean), fma(delta * delta * count, share, squares + other_squares)
     alone = zip(both, parts[:2], parts[3:5], strict=True)
-    return *(where(count.equals(0), b, where(other_count.equals(0), a, x)) for x, a, b in alone), count + other_count
+    return *(
+        where(count.equals(0), b, where(other_count.equals(0), a, x)) for x, a, b in alone
+    ), count + other_count
 
 
 JOINS: dict[Fold, Join] = {

@@ -74,10 +74,10 @@ def _statistics(x: Tensor, centred: bool, in_vectors: bool, eps: float) -> tuple
         fold, join = Fold.MOMENTS_BY_INVERSE, joining(_met)
         state = fold_into(fold, fresh(fold, x, _THREADS), x, _WIDTH).unflatten(2, (-1, WARP))
         mean, squares, _ = by_halves(by_halves(state, join), join)[..., None]
-        variance = squares / torch.tensor([float(x.shape[1])])
+        variance = squares / torch.tensor([x.shape[1]])
     else:
         mean = by_halves(by_halves(dealt(x, _THREADS, _WIDTH, x).unflatten(1, (-1, WARP))))[:, None]
-        variance = mean / torch.tensor([float(x.shape[1])])
+        variance = mean / torch.tensor([x.shape[1]])
     return narrowed(mean, torch.float32), value(lambda v, eps: rsqrt(v + eps), variance, eps)
 
 
@@ -158,9 +158,13 @@ follows("native_layer_norm_backward")(_backward)
 
 @follows("_fused_rms_norm")
 def rms(card: Card, x: Tensor, shape: Sequence[int], weight: Maybe, eps: float | None) -> tuple[Tensor, ...]:
-    return _forward(False, x, shape, weight, None, torch.finfo(torch.float32).eps if eps is None else eps)[::2]
+    return _forward(False, x, shape, weight, None, torch.finfo(torch.float32).eps if eps is None else eps)[
+        ::2
+    ]
 
 
 @follows("_fused_rms_norm_backward")
-def rms_backward(card: Card, dy: Tensor, x: Tensor, shape: Any, scale: Tensor, weight: Maybe, wanted: Any) -> Any:
+def rms_backward(
+    card: Card, dy: Tensor, x: Tensor, shape: Any, scale: Tensor, weight: Maybe, wanted: Any
+) -> Any:
     return _backward(card, dy, x, shape, None, scale, weight, None, wanted)

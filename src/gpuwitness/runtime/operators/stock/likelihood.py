@@ -49,7 +49,9 @@ def loss(
     else:
         sums = dealt(_each(x, counts, classes, weights)[None], threads)
     total, share = by_halves(sums)[0], by_halves(dealt(weights[None], threads))[0]
-    found = stored(x.dtype, lambda a, b: a / b, total, share) if reduction == MEAN else narrowed(total, x.dtype)
+    found = (
+        stored(x.dtype, lambda a, b: a / b, total, share) if reduction == MEAN else narrowed(total, x.dtype)
+    )
     return found, narrowed(share, x.dtype)
 
 

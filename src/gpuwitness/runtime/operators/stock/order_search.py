@@ -49,7 +49,10 @@ def tied(depth: int, seed: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """One term lies midway between two results, and the rest are so small that their order decides."""
     random, unit = np.random.RandomState(seed), torch.finfo(dtype).eps
     values = random.standard_normal((ROWS + COLUMNS, depth)) * 2.0**-7 / depth**0.25
-    values[:, random.randint(depth)] = [*[48] * ROWS, *32 * (1 + unit * (2 * random.randint(16, size=COLUMNS) + 1))]
+    values[:, random.randint(depth)] = [
+        *[48] * ROWS,
+        *32 * (1 + unit * (2 * random.randint(16, size=COLUMNS) + 1)),
+    ]
     mixed = torch.from_numpy(values.astype(np.float32))
     return mixed[:ROWS], mixed[ROWS:]
 

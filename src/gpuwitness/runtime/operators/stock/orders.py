@@ -57,7 +57,7 @@ def order_named(name: str) -> Order:
     return Order(unit, tile, split, ways, run, tree, cut, ending)
 
 
-def _go_on(profile: str, unit: str, a: Tensor, bt: Tensor, sums: Tensor) -> None:
+def go_on(profile: str, unit: str, a: Tensor, bt: Tensor, sums: Tensor) -> None:
     if unit == "fma":
         a, bt = a.float(), bt.float()
         native.call("fused_chain", a, a.stride(), bt, bt.stride(), sums, *sums.shape, a.shape[2])
@@ -71,9 +71,9 @@ def _go_on(profile: str, unit: str, a: Tensor, bt: Tensor, sums: Tensor) -> None
 def _chain(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:
     sums = torch.zeros(*a.shape[:2], bt.shape[1], dtype=torch.float32)
     if odd := order.tile and a.shape[2] % order.tile:
-        _go_on(profile, order.unit, a[..., :odd], bt[..., :odd], sums)
+        go_on(profile, order.unit, a[..., :odd], bt[..., :odd], sums)
         a, bt = a[..., odd:], bt[..., odd:]
-    _go_on(profile, order.unit, a, bt, sums)
+    go_on(profile, order.unit, a, bt, sums)
     return sums
 
 
@@ -106,7 +106,7 @@ def summed(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:
     a, bt = a.detach(), bt.detach()
     if order.cut and a.dtype == torch.float32:
         a, bt = _as_tf32(a, order.cut), _as_tf32(bt, order.cut)
-    slices = zip(*(x.split(order.split or a.shape[2], 2) for x in (a, bt)), strict=True)
+    slices = zip(*(x.split(order.split or a.shape[2] or 1, 2) for x in (a, bt)), strict=True)
     return functools.reduce(Tensor.add_, (_slice(profile, order, *pair) for pair in slices))
 
 

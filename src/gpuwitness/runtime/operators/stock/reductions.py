@@ -102,7 +102,9 @@ follows("min.default")(lambda card, x: least(card, x.contiguous()))
 
 
 @follows("aminmax")
-def both_extremes(card: Card, x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, ...]:
+def both_extremes(
+    card: Card, x: Tensor, *, dim: int | None = None, keepdim: bool = False
+) -> tuple[Tensor, ...]:
     x = x.contiguous() if dim is None else x
     return least(card, x, dim, keepdim), greatest(card, x, dim, keepdim)
 
@@ -143,7 +145,10 @@ def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
         over = Over(card, x, dims, keepdim)
         if x.numel():
             mean, *rest = over.state(Fold.MOMENTS, lists=2, width=2)
-            found = stored(x.dtype, spread, *rest, 1 if correction is None else correction), narrowed(mean, x.dtype)
+            found = (
+                stored(x.dtype, spread, *rest, 1 if correction is None else correction),
+                narrowed(mean, x.dtype),
+            )
         else:
             found = x.new_full(over.shape, math.nan), x.new_full(over.shape, math.nan)
         return found if with_mean else found[0]

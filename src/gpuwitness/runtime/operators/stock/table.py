@@ -28,6 +28,10 @@ class Unfollowed(WitnessError):
         self.what = what
 
 
+class TooLarge(Exception):
+    """To confirm."""
+
+
 class Model(NamedTuple):
     function: Callable[..., Any]
     confirm: Callable[..., bool] | None
