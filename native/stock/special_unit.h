@@ -113,7 +113,9 @@ GW_INLINE Floats rsqrt(Floats x) {
 GW_INLINE Floats sin(Floats turns, int quarters) {
   const Floats size = turns < 0x1p23f ? turns : Floats{}, part = size - to_floats(__builtin_convertvector(size, Ints));
   const Ints fixed = __builtin_convertvector(part * 0x1p25f, Ints) + (quarters << 23);
-  const Floats y = towards_zero(evaluate(sin_table, (fixed & 1 << 23 ? ~fixed : fixed) & fraction_mask).wide());
+  const Ints place = (fixed & 1 << 23 ? ~fixed : fixed) & fraction_mask;
+  const Floats below_one = towards_zero(evaluate(sin_table, place).wide());
+  const Floats y = (place > 1 << 22) & (below_one < 0.5f) ? splat(1) : below_one;
   return turns < infinity ? (fixed & 1 << 24 ? -y : y) : splat(not_a_number);
 }
 

@@ -12,7 +12,7 @@ from gpuwitness.arithmetic.profile_file import load_profile, matching
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.text import printable
 from gpuwitness.features.receipts.receipt import read_receipt
-from gpuwitness.runtime.stock.notes import MODELLED, Stock
+from gpuwitness.runtime.stock.notes import MODELLED, Stock, this_host
 from gpuwitness.runtime.versions import OLDEST_TORCH, PROFILES, minor_version
 
 _RECEIPT_ADVICE = "Record a few steps there with `record --stock --steps 2`, and give --for that receipt."
@@ -37,12 +37,16 @@ def target_of(card: str, stock: bool, torch: str | None) -> Target:
             return Target(profile, None, {})
         if theirs is None:
             raise WitnessError("bad-card", f"{card} is not of stock kernels. {_RECEIPT_ADVICE}")
-        return Target(profile, replace(theirs, torch=release or theirs.torch), receipt.orders)
+        return Target(
+            profile, replace(theirs, torch=release or theirs.torch, host=this_host()), receipt.orders
+        )
     profile = _profile_of(card)
     if not stock:
         return Target(profile, None, {})
     release = release or minor_version(importlib.metadata.version("torch"))
-    return Target(profile, Stock(_sms_of(card), release, MODELLED["cuda"], MODELLED["cublas"]), {})
+    return Target(
+        profile, Stock(_sms_of(card), release, MODELLED["cuda"], MODELLED["cublas"], host=this_host()), {}
+    )
 
 
 def _release(torch: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gpuwitness.runtime import digests, torch_shim
@@ -17,7 +18,7 @@ from gpuwitness.runtime.operators.stock.table import Unfollowed
 from gpuwitness.runtime.pins import pinned
 from gpuwitness.runtime.stock.device import StockDevice, host_pieces
 from gpuwitness.runtime.stock.interception import Op, tensors_in
-from gpuwitness.runtime.stock.notes import Stock
+from gpuwitness.runtime.stock.notes import Stock, this_host
 from gpuwitness.runtime.stock.signatures import computes, label, signature
 from gpuwitness.runtime.stock.virtual import behind, following, on_device
 
@@ -26,7 +27,7 @@ class FollowedCard(StockDevice):
     """`orders` are those that a receipt of such a card has found."""
 
     def __init__(self, profile: str, stock: Stock, orders: dict[str, str]) -> None:
-        super().__init__("CPU", profile, stock, dict(orders))
+        super().__init__("CPU", profile, replace(stock, host=this_host()), dict(orders))
         self._idle = False
 
     @contextmanager

@@ -1,10 +1,13 @@
 """What a run on stock kernels says of its machine and of its calls. This imports no torch."""
 
 import collections
+import os
+import platform
 from typing import Annotated
 
 import msgspec
 
+from gpuwitness.arithmetic import _arithmetic
 from gpuwitness.core import limits
 
 SIGNATURE_BYTES = 6
@@ -12,6 +15,13 @@ MODELLED = {"torch": "2.11", "cuda": "13.0", "cublas": "13.1.0", "host": "x86_64
 """The versions on which the CPU's models were measured."""
 
 Version = Annotated[str, msgspec.Meta(max_length=limits.TEXT_CHARS)]
+
+
+def this_host() -> str:
+    """PyTorch's own kernels for the host round alike on every x86 with AVX2, and otherwise elsewhere."""
+    plain = _arithmetic.vectors() == "portable" or os.environ.get("ATEN_CPU_CAPABILITY") == "default"
+    machine = platform.machine().lower().replace("amd64", "x86_64")
+    return machine + " without AVX2" * (plain and machine == "x86_64")
 
 
 class Stock(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.util
 import os
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,7 +23,7 @@ from gpuwitness.runtime.stock.confirm import Confirmer
 from gpuwitness.runtime.stock.device import UPLOADING, StockDevice
 from gpuwitness.runtime.stock.hashing import CardHasher
 from gpuwitness.runtime.stock.interception import IMPLICIT, Op, has_kernel, tensors_in
-from gpuwitness.runtime.stock.notes import Kernels, Stock
+from gpuwitness.runtime.stock.notes import Kernels, Stock, this_host
 from gpuwitness.runtime.stock.settings import use_repeatable_settings
 from gpuwitness.runtime.stock.signatures import is_on_device
 from gpuwitness.runtime.versions import minor_version
@@ -45,9 +44,7 @@ def _stock_of(device: driver.Device) -> Stock:
     cudnn = torch_shim.cudnn_version()
     versions = (f"{x // 10000}.{x // 100 % 100}.{x % 100}" for x in (cublas, cudnn))
     release = minor_version(torch.__version__)
-    return Stock(
-        device.sm_count, release, torch.version.cuda, next(versions), next(versions), platform.machine()
-    )
+    return Stock(device.sm_count, release, torch.version.cuda, next(versions), next(versions), this_host())
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -100,7 +100,14 @@ def _only_metadata(op: Op) -> None:
     register(op, "PrivateUse1", functools.partial(op._handle.redispatch_boxed, _CPU))
 
 
-for _op in (_aten.as_strided, _aten.view, _aten._reshape_alias, _aten.unfold):
+for _op in (
+    _aten.as_strided,
+    _aten.view,
+    _aten._reshape_alias,
+    _aten.unfold,
+    _aten.view_as_complex,
+    _aten.view_as_real,
+):
     _only_metadata(_op.default)
 _only_metadata(_SET)
 _only_metadata(_aten.set_.source_Storage)

@@ -46,7 +46,7 @@ def gelu(card: Card, x: Tensor, *, approximate: str = "none") -> Each:
 def gelu_backward(card: Card, dy: Tensor, x: Tensor, *, approximate: str = "none") -> Each:
     def by_tanh(dy: Value, x: Value) -> Value:
         t = _gelu_tanh(x)
-        inner = _BETA * fma(0.134145, x * x, 1)
+        inner = _BETA * fma(0.13414499, x * x, 1)
         return dy * fma(0.5, 1 + t, 0.5 * x * fma(-t, t, 1) * inner)
 
     def by_erf(dy: Value, x: Value) -> Value:

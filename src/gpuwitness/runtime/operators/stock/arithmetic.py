@@ -14,6 +14,7 @@ from gpuwitness.runtime.operators.stock.elementwise import (
     common_type,
     convert,
     floating_type,
+    number_of,
     on_host,
     pointwise,
 )
@@ -39,6 +40,11 @@ def rsub(card: Card, a: Operand, b: Operand, alpha: float = 1) -> Each:
 @pointwise("mul")
 def mul(card: Card, a: Operand, b: Operand) -> Each:
     return Each(lambda a, b: a * b, [a, b], precise=True)
+
+
+def inverse_of(number: float) -> float:
+    """In float64."""
+    return 1 / number if number else math.copysign(math.inf, number)
 
 
 def _rounded_down(a: Value, b: Value, by_inverse: bool) -> Value:
@@ -69,7 +75,7 @@ def div(card: Card, a: Operand, b: Operand, *, rounding_mode: str | None = None)
         )
     dtype = floating_type(a, b)
     if by_inverse:
-        return Each(lambda a, b: a * (1 / b), [a, b], dtype=dtype, precise=True)
+        return Each(lambda a, b: a * b, [a, inverse_of(number_of(b))], dtype=dtype, precise=True)
     return Each(lambda a, b: a / b, [a, b], dtype=dtype)
 
 

@@ -102,7 +102,7 @@ def choose(
     if not (alike and q.shape[::3] == k.shape[::3] and q.dtype in native.TYPES and q.itemsize < 8):
         return NotImplemented
     if not (q.numel() and k.numel() and v.numel()):
-        return NotImplemented
+        raise Unfollowed("attention over nothing")
     for backend in torch_shim.attention_backends():
         if backend == SDPBackend.CUDNN_ATTENTION:
             raise Unfollowed("cuDNN's attention")

@@ -1,6 +1,7 @@
 """What a kernel's order may depend on, beside its arguments and torch's own settings."""
 
 import struct
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -15,11 +16,19 @@ _STATE = struct.Struct("<QQ")
 _Generator: Any = torch.Generator
 
 
+_GENERATORS: weakref.WeakValueDictionary[int, "Philox"] = weakref.WeakValueDictionary()
+"""An operator gets a plain generator in place of a script's own, and finds that here."""
+
+
 class Philox(_Generator):  # type: ignore[misc]
     """A card's generator: a seed, and how far each thread's stream has been read."""
 
     device = torch.device("cuda", 0)
     key, offset = 67280421310721, 0  # PyTorch's default seed.
+
+    def __init__(self) -> None:
+        super().__init__()
+        _GENERATORS[self._cdata] = self
 
     def take(self, count: int) -> tuple[int, int]:
         """The seed and offset for a kernel whose threads each draw at most this many words."""
@@ -78,7 +87,9 @@ class Card:
         return x
 
     def draw(self, count: int, generator: Philox | None = None) -> tuple[int, int]:
-        return (generator or self.generator).take(count)
+        if (found := _GENERATORS.get((generator or self.generator)._cdata)) is None:
+            raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+        return found.take(count)
 
 
 def alignment(x: Tensor) -> int:

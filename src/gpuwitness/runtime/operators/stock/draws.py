@@ -33,8 +33,6 @@ def launch(card: Card, x: Tensor, generator: Philox | None = None, per_call: int
         >= 2**31 - 1
     ):
         raise Unfollowed("draws into 2 GiB or more")
-    if not isinstance(generator, Philox | None):
-        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     threads = min(-(-x.numel() // _BLOCK) * _BLOCK, card.sms * card.threads_of_an_sm)
     return [*card.draw(-(-x.numel() // (threads * per_call)) * 4, generator), threads]
 

@@ -82,7 +82,8 @@ def _forward(call: Call, part: Part, given: Tensor, k: Tensor, v: Tensor) -> lis
     q, k, v = taken(part, given, k, v)
     scores = call.scores(part, q, k, v).mul_(single(_LOG2_E))
     kept = call.kept(first_head(part, given), scores.shape) if call.dropout else None
-    tile, apart, rows = 64 if v.shape[2] <= 64 else 128, v.shape[2] > 128, q.shape[:2]
+    width = max(q.shape[2], v.shape[2])
+    tile, apart, rows = 64 if width <= 64 else 128, width > 128, q.shape[:2]
     top, total, out = zeros(*rows, 1) - math.inf, zeros(*rows, 1), zeros(*rows, v.shape[2])
 
     def faded(before: Value, most: Value) -> tuple[Value, ...]:
@@ -190,6 +191,8 @@ def backward(card: Card, *args: Any, scale: Any = None) -> tuple[Tensor | None, 
     (call, given), (q, k, v) = _resuming(card, args, scale), args[1:4]
     found = [_by_places(x, x.shape[3]) for x in (q, k, v)]
     if call.bias is not None and args[10][3]:
+        if call.causal:
+            raise Unfollowed("the gradient of a causal attention's bias, part of which the card leaves unset")
         found.append(q.new_zeros(*q.shape[:3], -(-k.shape[2] // 16) * 16)[..., : k.shape[2]])
     for part in parts_of(card, q, k, 5):
         for whole, each in zip(found, _backward(call, part, *given), strict=False):

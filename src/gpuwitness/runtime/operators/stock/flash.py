@@ -69,6 +69,8 @@ class Call:
         if q.itemsize != 2 or q.shape[3] > 256 or q.shape[3] % 8 or not k.numel():
             raise Unfollowed(f"FlashAttention in {q.dtype} with keys of {list(k.shape)}")
         self.card, self.stream, self.scale, self.dropout = card, stream, scale_of(q, scale), bool(dropout)
+        if not self.scale > 0:
+            raise Unfollowed("FlashAttention with a scale that is not positive")
         self.keep = single(1 - single(dropout))
         self.boost, self.scale2 = single(1 / self.keep), single(self.scale * _LOG2_E)
         self.room = min(width for width in _TILES if width >= q.shape[3])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuwitness.runtime.operators.stock import formulas as f
-from gpuwitness.runtime.operators.stock.arithmetic import PLAIN, lerped, plus_product
+from gpuwitness.runtime.operators.stock.arithmetic import PLAIN, inverse_of, lerped, plus_product
 from gpuwitness.runtime.operators.stock.card import Card
 from gpuwitness.runtime.operators.stock.elementwise import Each, compute, copy_
 from gpuwitness.runtime.operators.stock.formulas import Formula, fma, where
@@ -133,7 +133,7 @@ def _quotient(name: str, in_place: bool, card: Card, xs: list[Tensor], other: An
     ordinary, other = _ordinary(card, name, in_place, "Tensor"), _host_number(card, other)
     if not isinstance(other, int | float):
         return _over(card, in_place, lambda a, b: a / b, [xs, other], ordinary)
-    inverse = torch.tensor(other, dtype=torch.float64).reciprocal().item()
+    inverse = inverse_of(other)
     return _over(card, in_place, lambda a, b: a * b, [xs, inverse], lambda a, _: ordinary(a, other))
 
 

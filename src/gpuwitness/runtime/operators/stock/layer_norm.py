@@ -89,15 +89,19 @@ def _forward(
     in_vectors, biased = _in_vectors(x, weight, bias), bias is not None
     weighted, (mean, scale) = weight is not None, _statistics(x, centred, in_vectors, eps)
 
-    def normal(x: Value, mean: Value, scale: Value, weight: Value, bias: Value) -> Value:
+    def normal(x: Value, mean: Value, scale: Value, weight: Value, bias: Value, first: Value) -> Value:
         x = x - mean if centred else x
-        if not in_vectors:
-            return fma(x * scale, weight, bias) if centred else x * scale * weight
+        if not in_vectors and centred:
+            return fma(x * scale, weight, bias) if weighted else fma(x, scale, bias)
         if weighted:
             return fma(weight, scale * x, bias) if biased else weight * (scale * x)
-        return fma(scale, x, bias) if biased else scale * x
+        # The compiler left the first of each four unfused.
+        return where(first, scale * x + bias, fma(scale, x, bias)) if biased else scale * x
 
-    y = stored(x.dtype, normal, x, mean, scale, 1 if weight is None else weight, 0 if bias is None else bias)
+    firsts = torch.arange(x.shape[1]) % _WIDTH == 0 if biased and not weighted else 0
+    y = stored(
+        x.dtype, normal, x, mean, scale, 1 if weight is None else weight, 0 if bias is None else bias, firsts
+    )
     kept = *given.shape[: -len(shape)], *[1] * len(shape)
     return y.view(given.shape), mean.view(kept), scale.view(kept)
 

@@ -16,8 +16,8 @@ aten: Any = torch.ops.aten
 exact("""
     empty empty_strided _efficientzerotensor resize_ is_set_to fill_.Scalar zero_ eye
     tril_indices triu_indices _local_scalar_dense equal _assert_async
-    flip tril triu gather index index_select take masked_select masked_scatter_ nonzero nonzero_static
-    index_fill_.int_Scalar scatter.value repeat_interleave.Tensor im2col searchsorted bucketize
+    flip tril triu index index_select take masked_select masked_scatter_ nonzero
+    index_fill_.int_Scalar repeat_interleave.Tensor im2col searchsorted bucketize
 """)
 
 
@@ -56,13 +56,44 @@ def index_fill_(card: Card, x: Tensor, dim: int, index: Tensor, value: Tensor) -
     return x.index_fill_(dim, index, value)
 
 
+def bits_of(x: Tensor) -> Tensor:
+    """Some of a CPU's kernels move bf16 through float32, which changes a NaN."""
+    return x.view(torch.int16) if x.dtype == torch.bfloat16 else x
+
+
+@follows("gather")
+def gather(card: Card, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    return bits_of(x).gather(dim, index).view(x.dtype)
+
+
+@follows("scatter.value")
+def scatter(card: Card, x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
+    return bits_of(x).scatter(dim, index, bits_of(x.new_full((), value)).item()).view(x.dtype)
+
+
+@follows("nonzero_static")
+def nonzero_static(card: Card, x: Tensor, **how: Any) -> Tensor:
+    return torch.nonzero_static(x, **how).T.contiguous().T
+
+
 def _by_rows(op: Any) -> Callable[..., Tensor]:
     """A CPU keeps channels last where the card's kernel does not."""
-    return lambda card, x, *rest: op(x.contiguous(), *rest).contiguous()
+    return lambda card, x, *rest: op(bits_of(x).contiguous(), *rest).contiguous().view(x.dtype)
 
 
-for _name in [f"{kind}_pad{dims}d" for kind in ("reflection", "replication") for dims in (1, 2, 3)]:
+def _through_float32(op: Any) -> Callable[..., Tensor]:
+    def model(card: Card, x: Tensor, *rest: Any) -> Tensor:
+        found = _by_rows(op)(card, x, *rest)
+        narrow = x.is_floating_point() and x.itemsize == 2
+        return converted(card, converted(card, found, torch.float32), x.dtype) if narrow else found
+
+    return model
+
+
+for _name in [f"reflection_pad{dims}d" for dims in (1, 2, 3)]:
     follows(_name)(_by_rows(getattr(aten, _name)))
+for _name in [f"replication_pad{dims}d" for dims in (1, 2, 3)]:
+    follows(_name)(_through_float32(getattr(aten, _name)))
 follows("roll")(_by_rows(aten.roll))
 
 
@@ -78,7 +109,7 @@ def pixel_unshuffle(card: Card, x: Tensor, factor: int) -> Tensor:
 
 @follows("channel_shuffle")
 def channel_shuffle(card: Card, x: Tensor, groups: int) -> Tensor:
-    return torch.channel_shuffle(x, groups)
+    return torch.channel_shuffle(x, groups).contiguous()
 
 
 def _without_lookalikes(op: Any) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpuwitness.runtime.operators.stock import formulas as f
 from gpuwitness.runtime.operators.stock import native
-from gpuwitness.runtime.operators.stock.card import Card
+from gpuwitness.runtime.operators.stock.card import Card, alignment
 from gpuwitness.runtime.operators.stock.elementwise import Each, compute, compute_all, number_of, working_type
 from gpuwitness.runtime.operators.stock.foreach import are_alike
 from gpuwitness.runtime.operators.stock.formulas import Value, fma, where
@@ -22,6 +22,13 @@ def _rows(card: Card, found_inf: Tensor | None, *lists: Tensors) -> list[tuple[T
     if rows and not are_alike(card, rows):
         raise Unfollowed("a fused optimiser whose tensors differ in type or layout")
     return [] if found_inf is not None and found_inf.item() == 1 else rows
+
+
+def _firsts(row: Tensors) -> Tensor:
+    """The elements that come first among a thread's four. The compiler did not fuse their decay."""
+    x, places = row[0], torch.arange(row[0].numel())
+    in_vectors = x.numel() % 4 == 0 and all(alignment(each) >= 4 * x.itemsize for each in row)
+    return ((places if in_vectors else places // 512) % 4 == 0).as_strided(x.shape, x.stride())
 
 
 def _adam(
@@ -52,13 +59,13 @@ def _adam(
         return lr / (1 - f.power(beta1, step)), f.sqrt(1 - f.power(beta2, step))
 
     def update(*values: Value) -> tuple[Value, ...]:
-        weight, gradient, mean, square, *peak, size, root, lr, beta1, beta2, decay, eps, scale = values
+        weight, gradient, mean, square, *peak, first, size, root, lr, beta1, beta2, decay, eps, scale = values
         unscaled = gradient / scale if scaled else gradient
         g = -unscaled if maximize else unscaled
         if decays and decoupled:
             weight = fma(-(lr * decay), weight, weight)
         elif decays:
-            g = fma(weight, decay, g)
+            g = where(first, weight * decay + g, fma(weight, decay, g))
         g2 = g * g
         mean, square = fma(beta1, mean, fma(-beta1, g, g)), fma(beta2, square, fma(-beta2, g2, g2))
         peak = [where(each < square, square, each) for each in peak]
@@ -70,11 +77,54 @@ def _adam(
     sizes, roots = compute_all(card, Each(corrections, [counts], [beta1, beta2, rate], dtype))
     shared = [rate, beta1, beta2, weight_decay, eps, 1 if grad_scale is None else grad_scale.item()]
     for row, size, root in zip(rows, sizes.tolist(), roots.tolist(), strict=True):
-        compute(card, Each(update, row, [size, root, *shared], into=[row[0], *row[2:], *[row[1]] * scaled]))
+        operands = [*row, _firsts(row) if decays and not decoupled else 0]
+        compute(
+            card, Each(update, operands, [size, root, *shared], into=[row[0], *row[2:], *[row[1]] * scaled])
+        )
 
 
 follows("_fused_adam_")(lambda *args, **kwargs: _adam(False, *args, **kwargs))
 follows("_fused_adamw_")(lambda *args, **kwargs: _adam(True, *args, **kwargs))
+
+
+@follows("_fused_sgd_")
+def sgd(
+    card: Card,
+    weights: Tensors,
+    gradients: Tensors,
+    buffers: Tensors,
+    *,
+    weight_decay: float,
+    momentum: float,
+    lr: float | Tensor,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+    is_first_step: bool,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+) -> None:
+    scaled, decays = grad_scale is not None, weight_decay != 0
+
+    def update(*values: Value) -> tuple[Value, ...]:
+        weight, gradient, *kept, lr, momentum, dampening, decay, scale = values
+        unscaled = gradient / scale if scaled else gradient
+        g = -unscaled if maximize else unscaled
+        g = fma(decay, weight, g) if decays else g
+        if kept:
+            kept = [g if is_first_step else fma(1 - dampening, g, momentum * kept[0])]
+            g = fma(momentum, kept[0], g) if nesterov else kept[0]
+        return fma(-lr, g, weight), *kept, *[unscaled] * scaled
+
+    shared = [
+        number_of(lr),
+        momentum,
+        dampening,
+        weight_decay,
+        1 if grad_scale is None else grad_scale.item(),
+    ]
+    for row in _rows(card, found_inf, weights, gradients, buffers):
+        compute(card, Each(update, row, shared, into=[row[0], *row[2:], *[row[1]] * scaled]))
 
 
 @follows("_amp_foreach_non_finite_check_and_unscale_")

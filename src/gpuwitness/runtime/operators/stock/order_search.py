@@ -57,10 +57,15 @@ def tied(depth: int, seed: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return mixed[:ROWS], mixed[ROWS:]
 
 
-def patterns(rows: int, columns: int, depth: int, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+def patterns(rows: int, columns: int, depth: int, dtype: torch.dtype) -> Iterator[tuple[Tensor, ...]]:
+    """Rows of `a` and of `bt`, and a row of addends as large as the results."""
     for seed in range(-(-_OUTPUTS // (min(rows, ROWS) * min(columns, COLUMNS)))):
-        yield cancelling(depth, seed)
-        yield tied(depth, seed, dtype)
+        normal = np.random.RandomState(seed).standard_normal((ROWS + COLUMNS, depth + 1))
+        plain = torch.from_numpy(normal.astype(np.float32))
+        addends = plain[ROWS:, :1].T
+        yield *cancelling(depth, seed), addends * 2.0**-10
+        yield *tied(depth, seed, dtype), addends * 2.0**-14
+        yield plain[:ROWS, 1:], plain[ROWS:, 1:], addends * depth**0.5
 
 
 def _splits(depth: int) -> list[int]:

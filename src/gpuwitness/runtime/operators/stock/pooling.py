@@ -142,6 +142,8 @@ def average_pool(card: Card, x: Tensor, *args: Any) -> Tensor:
 @follows("avg_pool2d_backward")
 def average_pool_backward(card: Card, gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
     out = _like(aten.avg_pool2d_backward, gradient, x, *args)
+    if not out.is_contiguous() and any(args[2]):
+        raise Unfollowed("the gradient of a padded average pool with channels last")
     _, over, divisors = _averaged(x.shape, gradient.shape, *args)
     shares = (gradient.float() / divisors.to(x.dtype).float()).to(x.dtype)
     return _stored(card, _window_sums(shares, *over), out)

@@ -96,7 +96,9 @@ def _computed(card: Card, order: Order, p: Product) -> Tensor:
 def _of_nothing(card: Card, p: Product) -> Tensor:
     if p.addend is None:
         return torch.zeros(p.shape, dtype=p.a.dtype, device="cpu")
-    scaled: Tensor = follow(card, aten.mul.Tensor, (p.addend.expand(p.shape).contiguous(), p.beta), {})
+    scaled: Tensor = follow(
+        card, aten.mul.Tensor, (p.addend.expand(p.shape).contiguous(), p.a.new_tensor(p.beta)), {}
+    )
     return scaled
 
 
@@ -141,11 +143,11 @@ def trials_of(name: str, parts: Callable[..., Product], args: Any, kwargs: dict[
     twins = mapped(like, args)
     p = _checked(parts(*twins, **kwargs))
     (_, m, n), trials = p.shape, list[Trial]()
-    for a, bt in order_search.patterns(m, n, p.a.shape[2], p.a.dtype):
+    for a, bt, addends in order_search.patterns(m, n, p.a.shape[2], p.a.dtype):
         _fill(p.a, a)
         _fill(p.b.mT, bt)
         if p.addend is not None:
-            _fill(p.addend.expand(p.shape), bt[:, :1].T.repeat(1, -(-n // COLUMNS))[:, :n] * 2.0**-10)
+            _fill(p.addend.expand(p.shape), addends.repeat(1, -(-n // COLUMNS)))
         y = named(name)(*twins, **kwargs).view(p.shape)
         if not _repeats(y):
             raise Unfollowed(f"the product {_call(name, p)}, whose outputs cuBLAS adds in several orders")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuwitness.runtime.operators.stock import formulas as f
+from gpuwitness.runtime.operators.stock import native
 from gpuwitness.runtime.operators.stock.card import Card
 from gpuwitness.runtime.operators.stock.folds import Fold, narrowed, stored, value
 from gpuwitness.runtime.operators.stock.movement import converted
@@ -119,6 +120,8 @@ def norm(
         return stored(over.dtype, lambda x: abs(x), over.x).view(over.shape)
     if math.isinf(power) and x.numel():
         ends = over.state(Fold.GREATEST if power > 0 else Fold.LEAST, terms=Tensor.abs)
+        if ends[0].isnan().any() and not native.is_idle():
+            raise Unfollowed("an infinite norm of NaNs")
         return narrowed(ends[0], over.dtype)
     if power == 2:
         return stored(over.dtype, f.sqrt, over.state(Fold.ADD_PRODUCT)[0])

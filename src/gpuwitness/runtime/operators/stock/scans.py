@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpuwitness.runtime.operators.stock.card import Card
 from gpuwitness.runtime.operators.stock.folds import WARP, Join, by_pairs, in_turn, narrowed
@@ -14,7 +15,7 @@ from gpuwitness.runtime.operators.stock.native import TYPES
 from gpuwitness.runtime.operators.stock.table import Unfollowed, exact, follows
 
 aten: Any = torch.ops.aten
-_THREADS = 512
+_THREADS, _EACH = 512, 16
 
 exact("_cummax_helper _cummin_helper")
 
@@ -31,7 +32,7 @@ def _along_rows(x: Tensor, join: Join, start: float) -> Tensor:
     rows, length = x.shape
     lead = (length - 1).bit_length() - (rows - 1).bit_length()
     levels = min(max(4, (9 + lead) % 2**32 // 2), 9) + 1
-    padded = torch.nn.functional.pad(x, (0, -length % (1 << levels)), value=start)
+    padded = pad(x, (0, -length % (1 << levels)), value=start)
     total = x.new_full((rows,), start)
     for stretch in padded.split(1 << levels, 1):
         stretch[:, 0] = join(stretch[:, 0], total)
@@ -43,19 +44,24 @@ def _along_rows(x: Tensor, join: Join, start: float) -> Tensor:
 
 
 def _one_row(card: Card, x: Tensor) -> Tensor:
-    """CUB's scan over tiles: within each thread, then each warp, then the block."""
-    each = 16 if x.itemsize <= 4 else 8
-    if len(x) > _THREADS * each:
-        raise Unfollowed(f"cumsum over one row of more than {_THREADS * each} numbers")
-    tile = torch.nn.functional.pad(x, (0, -len(x) % (_THREADS * each))).view(-1, WARP, each)
-    threads = in_turn(tile).clone()
+    """CUB's scan over tiles: within each thread, then each warp, then the block, and then from tile to tile."""
+    threads = _THREADS if x.itemsize < 8 else _THREADS // 2
+    if len(x) > card.sms * threads * _EACH:
+        raise Unfollowed(f"cumsum over one row of more than {card.sms * threads * _EACH} numbers")
+    of_thread = by_pairs if x.itemsize < 8 else in_turn
+
+    def of_block(x: Tensor) -> Tensor:
+        return in_turn(by_pairs(x.unflatten(-1, (-1, WARP))))
+
+    tiles = pad(x, (0, -len(x) % (threads * _EACH))).view(-1, threads // WARP, WARP, _EACH)
+    totals = of_block(of_thread(tiles.view(-1, _EACH, threads).mT))
+    earlier = of_block(pad(totals.expand(len(tiles), -1).tril(-1), (0, threads - len(tiles))))
+    lanes = of_thread(tiles).clone()
     for step in (1, 2, 4, 8, 16):
-        threads[:, step:] = threads[:, :-step] + threads[:, step:]
-    warps = _running(threads[:, -1].clone(), torch.add).roll(1)
-    before, warps[0] = threads.roll(1, 1), 0
-    before[:, 0] = 0
-    tile[..., 0] += before + warps[:, None]
-    return _running(tile, torch.add).flatten()[: len(x)]
+        lanes[..., step:] = lanes[..., :-step] + lanes[..., step:]
+    warps = pad(_running(lanes[..., -1].clone(), torch.add), (1, -1))
+    tiles[..., 0] += earlier[:, None, None] + (warps[..., None] + pad(lanes, (1, -1)))
+    return _running(tiles, torch.add).flatten()[: len(x)]
 
 
 def _scan(name: str, card: Card, given: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:

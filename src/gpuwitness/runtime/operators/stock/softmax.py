@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from gpuwitness.runtime.operators.stock.folds import (
     stored,
     value,
 )
-from gpuwitness.runtime.operators.stock.table import follows
+from gpuwitness.runtime.operators.stock.table import chooses, follows
 
 _VECTOR_BYTES, _SHARED_BYTES, _THREADS = 16, 48 << 10, 1024
 
@@ -31,11 +32,16 @@ def _by_warp(terms: Tensor) -> Tensor:
     return by_halves(dealt(terms, min(WARP, 1 << (terms.shape[1] - 1).bit_length())))
 
 
+def _fits(x: Tensor, threads: int) -> bool:
+    """Whether a row can be kept in shared memory."""
+    room, size = _SHARED_BYTES - 4 * threads // WARP, x.shape[1] * x.itemsize
+    return size < room and size % _VECTOR_BYTES == 0 and alignment(x) >= _VECTOR_BYTES
+
+
 def _by_block(terms: Tensor, x: Tensor, threads: int, shared: bool) -> Tensor:
     """Each thread's sum. `x` is what the kernel loads in vectors, from the first aligned place of a row."""
     width, length = _VECTOR_BYTES // x.itemsize, terms.shape[1]
-    room = (_SHARED_BYTES - 4 * threads // WARP) // x.itemsize
-    if shared and length < room and alignment(x) >= _VECTOR_BYTES and length % width == 0:
+    if shared:
         return dealt(terms, threads, width)
     state = fresh(Fold.ADD, terms, threads)
     for first in range(min(width, len(terms))):
@@ -49,21 +55,28 @@ def _by_block(terms: Tensor, x: Tensor, threads: int, shared: bool) -> Tensor:
     return state[0]
 
 
+def _threads_for(x: Tensor) -> int:
+    most = min(x.shape[1] * x.itemsize // _VECTOR_BYTES, _THREADS) // 2
+    return max(WARP, 1 << (most - 1).bit_length())
+
+
 def _forward_sums(x: Tensor, widens: bool, terms: Tensor) -> Tensor:
     length = terms.shape[1]
     if length <= (1024 if widens else 2048):
         return _by_warp(terms)
     in_registers = not widens and length <= 9 * _THREADS
-    return over_block(dealt(terms, _THREADS) if in_registers else _by_block(terms, x, _THREADS, True))
+    return over_block(
+        dealt(terms, _THREADS) if in_registers else _by_block(terms, x, _THREADS, _fits(x, _THREADS))
+    )
 
 
 def _backward_sums(dy: Tensor, y: Tensor, terms: Tensor) -> Tensor:
     length = terms.shape[1]
     if length <= 1024:
         return _by_warp(terms)
-    most = min(length // (_VECTOR_BYTES // dy.itemsize), _THREADS) // 2
-    sums = _by_block(terms, dy, max(WARP, 1 << (most - 1).bit_length()), alignment(y) >= _VECTOR_BYTES)
-    return in_turn(in_turn(sums.unflatten(1, (-1, WARP))))
+    threads = _threads_for(dy)
+    sums = _by_block(terms, dy, threads, shared := _fits(dy, threads) and _fits(y, threads))
+    return over_block(sums) if shared else in_turn(in_turn(sums.unflatten(1, (-1, WARP))))
 
 
 def _summed(terms: Tensor, along_rows: Callable[[Tensor], Tensor]) -> Tensor:
@@ -104,6 +117,14 @@ def _backward(log: bool, card: Card, given: Tensor, y: Tensor, dim: int, dtype: 
     return slope.view(given.shape)
 
 
+def _widened(name: str, card: Card, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """A card reads float16 into a float32 result with no copy between."""
+    if (x.dtype, dtype) != (torch.float16, torch.float32):
+        return NotImplemented
+    return getattr(torch.ops.aten, name)(x, dim, True)
+
+
 for _name, _log in (("_softmax", False), ("_log_softmax", True)):
+    chooses(f"{_name[1:]}.int")(functools.partial(_widened, _name))
     follows(_name)(functools.partial(_forward, _log))
     follows(f"{_name}_backward_data")(functools.partial(_backward, _log))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuwitness.runtime.operators.stock import native
 from gpuwitness.runtime.operators.stock.card import Card
 from gpuwitness.runtime.operators.stock.table import Unfollowed, follows
 
@@ -68,6 +69,8 @@ def _picked(x: Tensor, dim: int, order: Tensor, like: tuple[Tensor, Tensor]) -> 
 def _require_real(x: Tensor) -> None:
     if x.is_complex() or (x.itemsize == 1 and x.is_floating_point()) or x.dtype == torch.uint64:
         raise Unfollowed(f"a sort of {x.dtype}")
+    if x.dtype == torch.bfloat16 and x.isnan().any() and not native.is_idle():
+        raise Unfollowed("a sort of NaNs in bf16")
 
 
 @follows("sort.stable")
