@@ -12,7 +12,7 @@ from gpuwitness.arithmetic import matmul, mma_sync
 from gpuwitness.arithmetic.designs import formats
 
 RECORDINGS = Path(__file__).with_name("recordings")
-OUR_CARDS = ["h100"]
+OUR_CARDS = ["h200"]
 CARDS = {
     "v100": "volta",
     "a100": "ampere",
@@ -63,11 +63,11 @@ def test_every_output_of_our_own_recordings(vectors, card):
 )
 def test_another_profile_misses_most_of_a_recording(profile, format):
     case = "chain", format, "ordinary"
-    assert differing(emulated(profile, *case), recorded("h100")[case]) > recorder.SIDE**2 / 2
+    assert differing(emulated(profile, *case), recorded("h200")[case]) > recorder.SIDE**2 / 2
 
 
 def test_the_recordings_reach_the_ends_of_float32():
-    tiny, overflow, special = (recorded("h100")["chain", "bf16", k] for k in ("tiny", "overflow", "special"))
+    tiny, overflow, special = (recorded("h200")["chain", "bf16", k] for k in ("tiny", "overflow", "special"))
     assert (abs(tiny[tiny != 0]) < 2.0**-126).any()
     assert 0 < np.isinf(overflow).sum() < overflow.size
     assert np.isnan(special).any()

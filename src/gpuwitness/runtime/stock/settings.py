@@ -11,7 +11,7 @@ def use_repeatable_settings() -> None:
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined,unused-ignore]
     torch.backends.cuda.enable_cudnn_sdp(False)
-    if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call,unused-ignore]
+    if torch.cuda.is_available():
         torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)

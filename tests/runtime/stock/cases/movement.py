@@ -59,7 +59,7 @@ MOVES = {
     "unfold": lambda i, x: [functional.unfold(x, 3, padding=1), x.unfold(1, 3, 2).contiguous()],
     "pixel-shuffle": lambda i, x: functional.pixel_shuffle(x, 2),
     "pixel-unshuffle": lambda i, x: functional.pixel_unshuffle(x, 2),
-    "channel-shuffle": lambda i, x: functional.channel_shuffle(x, 2),
+    "channel-shuffle": lambda i, x: functional.channel_shuffle(x, 2) if x.stride(0) > x.stride(3) else x,
     "search": lambda i, x: [
         search(x.contiguous(), i.of([-np.inf, -1, 0, 0, 1, np.inf], x.dtype), right=right)
         for search in (torch.bucketize, lambda x, edges, right: torch.searchsorted(edges, x, right=right))

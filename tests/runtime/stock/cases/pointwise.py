@@ -1,5 +1,7 @@
 """Pointwise operators and their gradients, casts, ranges and the optimizers."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -129,4 +131,11 @@ for kind in ("momentum", "adamw"):
         CASES[f"scaler/{kind}/{form}"] = lambda i, k=kind, form=form: trained(
             i, k, torch.float32, True, **form
         )
+for number, flags in enumerate(itertools.product((False, True), repeat=4)):
+    scaled, maximize, decay, nesterov = flags
+    settings = {"maximize": maximize, "weight_decay": 0.01 * decay, "nesterov": nesterov, "momentum": 0.9}
+    OPTIMIZERS[f"sgd-{number}"] = torch.optim.SGD, settings | {"dampening": 0 if nesterov else 0.1}
+    CASES[f"fused-sgd/{flags}"] = lambda i, n=number, s=scaled: trained(
+        i, f"sgd-{n}", torch.float32, s, fused=True
+    )
 CASES["refused/double"] = lambda i: i(5, dtype=torch.float64).exp()

@@ -35,7 +35,7 @@ def others(i, name, kind):
         "addmm": lambda: [torch.addmm(c[0], a[0], b[0], alpha=0.3, beta=beta) for beta in (0, 0.7)],
         "mv": lambda: [a[0] @ b[0, :, 0], torch.addmv(c[0, :, 0], a[0], a[1, 0])],
         "dot": lambda: a[0, 0] @ a[0, 1],
-        "outer": lambda: a[..., :1] @ b[:, :1],
+        "outer": lambda: [a[..., :1] @ b[:, :1], a[..., :1] @ (0 * b[:, :1]), a[0, :, :1] @ (0 * b[0, :1])],
         "shifted": lambda: a[0, :, 1:33] @ b[0, 3:35],
         "empty": lambda: [
             a[0, :, :0] @ b[0, :0],

@@ -127,8 +127,11 @@ def index_put_(
 ) -> Tensor:
     given = [index for index in indices if index is not None]
     is_mask = len(given) == 1 and given[0].dtype in (torch.bool, torch.uint8) and not card.is_host(given[0])
-    if is_mask and not accumulate and card.is_host(values) and values.numel() == 1:  # PyTorch fills instead.
-        return x.index_put_(tuple(indices), values)  # type: ignore[arg-type,unused-ignore]
+    if is_mask and not accumulate and values.numel() == 1:
+        if card.is_host(values):  # PyTorch fills instead.
+            return x.index_put_(tuple(indices), values)  # type: ignore[arg-type,unused-ignore]
+        if values.isnan().any() and not native.is_idle():
+            raise Unfollowed("putting one NaN through a mask")
     return _put(x, indices, values, accumulate)
 
 
