@@ -48,7 +48,9 @@ def emulated(profile, call, format, kind):
     if call == "promoted":
         starts = range(0, recorder.DEPTH, 128)
         return sum(matmul(a[:, k : k + 128], bt.T[k : k + 128], profile, format) for k in starts)
-    return mma_sync(a, bt.T, profile, format, c, result=call.removeprefix("mma-"))
+    found = mma_sync(a, bt.T, profile, format, c, result=call.removeprefix("mma-"))
+    # The card's fp16 NaN has only ten bits to widen.
+    return found.astype(np.float16).astype(np.float32) if call == "mma-fp16" else found
 
 
 @pytest.mark.parametrize("card", OUR_CARDS)

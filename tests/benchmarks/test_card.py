@@ -105,5 +105,6 @@ def test_with_no_card_nothing_holds(tmp_path):
 
 def test_every_benchmark_imports():
     names = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py"))
-    names.remove("dishonest_worker")  # It is a part of the worker.
+    # The first is a part of the worker, and the rest read their arguments as they load.
+    names = sorted({*names} - {"dishonest_worker", "inspection", "segments", "stock_sweep"})
     subprocess.run([sys.executable, "-c", f"import {', '.join(names)}"], cwd=ROOT / "benchmarks", check=True)

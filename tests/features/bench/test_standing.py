@@ -25,7 +25,7 @@ STALE = [each for each in plan.workloads(plan.SMALL) if each.seed == plan.COMMON
         {"workloads": [PRODUCT]},
         {"workloads": STALE},
         {"soak_s": 1, "size": msgspec.structs.replace(plan.SMALL, draws=1)},
-        {"soak_s": 1, "size": msgspec.structs.replace(plan.SMALL, products=((32, 32), (32, 32)))},
+        {"soak_s": 1, "size": msgspec.structs.replace(plan.SMALL, products=((32, 64), (32, 64)))},
     ],
     ids=["another shape", "no fresh inputs", "fewer draws", "a smaller soak"],
 )

@@ -4,6 +4,7 @@ import functools
 
 import msgspec
 import pytest
+from stored import verify_stored
 
 import gpuwitness
 from gpuwitness.hosts.sim import CASES
@@ -51,7 +52,7 @@ def test_a_case_gets_its_verdict_live_and_offline(checked, name):
     live = checked(name)
     assert (live.verdict, live.simulated) == (verdict, True)
     assert code is None or code in {finding.code for finding in live.findings}
-    again = gpuwitness.verify(live.record, allow_simulated=True)
+    again = verify_stored(live.record)
     assert (again.verdict, again.cards) == (live.verdict, live.cards)
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import msgspec
 import pytest
 from command import gpuwitness
+from stored import verify_stored
 
 from gpuwitness import WitnessError, check, predict, verify
 from gpuwitness.arithmetic.designs import PROFILES
@@ -56,7 +57,7 @@ def test_a_card_under_another_name_is_probed_for_what_it_is(tmp_path):
 
 
 def test_the_sample_record_verifies_and_gives_the_sample_profile():
-    result = verify(SAMPLES / "probe-1.gwr", allow_simulated=True)
+    result = verify_stored(SAMPLES / "probe-1.gwr")
     assert (result.verdict, result.matches) == ("pass", ("hopper",))
     assert result.profile == load_profile(SAMPLE)
     assert encode_profile(result.profile) == SAMPLE.read_bytes()
@@ -199,5 +200,5 @@ def test_predict_takes_a_profile_that_adds_as_a_built_in_one_and_no_other(tmp_pa
 
 
 def test_other_calls_than_a_probe_makes_do_not_pass(tmp_path):
-    result = gpuwitness.verify(probe("sim:honest", tmp_path / "few.gwr").record, allow_simulated=True)
+    result = verify(probe("sim:honest", tmp_path / "few.gwr").record, allow_simulated=True)
     assert (result.verdict, result.findings[0].code) == ("inconclusive", "unplanned")

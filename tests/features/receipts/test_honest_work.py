@@ -128,7 +128,7 @@ def test_a_forked_childs_step_is_no_part_of_the_run():
     assert command("verify", "said.gwr")["verdict"] == replay()["verdict"] == "pass"
 
 
-def test_a_forked_childs_step_stays_out_of_a_cards_journal(install_card):
+def test_a_forked_childs_step_stays_out_of_a_cards_journal(install_card, apart):
     install_card()
     lay_out({"train.py": FORKED})
     assert gpuwitness.record("train.py", out="did.gwr").steps == 1

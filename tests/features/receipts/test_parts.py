@@ -40,11 +40,11 @@ def folder(runs, tmp_path, monkeypatch):
 
 def forge(steps, whole, signer=stranger, state=b""):
     """The true roots of so many steps, and the final weights of another run."""
-    false = read_receipt("false.gwr")
+    false, fed = read_receipt("false.gwr"), read_receipt("said.gwr").steps[steps].fed
 
     def edit(event):
         if isinstance(event, End):
-            return [replace(event, steps=steps, whole=whole, models=false.end.models, state=state)]
+            return [replace(event, steps=steps, whole=whole, models=false.end.models, state=state, fed=fed)]
         if isinstance(event, Outputs):
             return [false.outputs]
         return [event] * (getattr(event, "number", getattr(event, "step", 0)) <= steps)

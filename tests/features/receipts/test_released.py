@@ -40,10 +40,11 @@ def test_a_card_is_held_to_one(install_card):
     assert command("compare", "whole.gwr", "did.gwr")["verdict"] == "pass"
 
 
-def test_their_changed_data_still_fails():
+def test_their_changed_data_is_named():
+    """They do not say which files their runs rewrote, so it may be nobody's fault."""
     Path("data.txt").write_text("a run of another release")
     result = replay(name="whole.gwr")
-    assert (outcome(result)[:2], "data.txt" in said(result)) == (("fail", "changed-file"), True)
+    assert (result["verdict"], "data.txt is not the one" in said(result)) == ("inconclusive", True)
 
 
 def test_their_secrets_are_not_shown():

@@ -13,7 +13,7 @@ FORMS = f"""{MODEL}
 from safetensors.torch import save_file
 average = torch.optim.swa_utils.AveragedModel(model)
 for number in range(3):
-    step(), average.update_parameters(model)
+    step(torch.rand(4)), average.update_parameters(model)
     if number == 0:
         save_file(model.state_dict(), "early.safetensors")
 save_file(model.state_dict(), "plain.safetensors")

@@ -46,12 +46,15 @@ class _Caller:
                 raise KeyboardInterrupt
         return outcome.unwrap()
 
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: Outcome) -> bool:
+        """Whether the caller is still there."""
         if os.getpid() != self._process:  # The script forked, and its child ran to the end too.
             os._exit(int(outcome.error is not None))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         with self._lock, suppress(ConnectionError):
             self._pipe.send(outcome)
+            return True
+        return False
 
 
 def _die_with_the_caller(watched: int, scratch: str | None) -> None:
@@ -69,7 +72,8 @@ def main(pipe_number: int, watched: int) -> None:
     sys.path[:], sys.argv[:] = order.search_path, order.argv
     caller = _Caller(pipe)
     # Started before the guard, which binds a thread and those that it starts, so that it can remove the view.
-    threading.Thread(target=_die_with_the_caller, args=(watched, order.scratch), daemon=True).start()
+    watcher = threading.Thread(target=_die_with_the_caller, args=(watched, order.scratch), daemon=True)
+    watcher.start()
 
     def work() -> Any:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -80,4 +84,5 @@ def main(pipe_number: int, watched: int) -> None:
         function, args = unpack(order.job, caller.call)
         return function(*args)
 
-    caller.finish(outcome_of(work))
+    if not caller.finish(outcome_of(work)):
+        watcher.join()

@@ -45,7 +45,16 @@ def _see(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         return (_handlers.inner or _Handlers.outer)(op, args, kwargs)
 
 
-_libraries: dict[str, list[Any]] = {"always": [], "all": []}
+def _see_if_mixed(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """Autocast copies within the card hundreds of times a step, so those take the shortest way."""
+    if _libraries["all"] or any(x.is_cpu for x in args if isinstance(x, Tensor)):
+        return _see(op, *args, **kwargs)
+    with _C._ExcludeDispatchKeyGuard(_KEYS), _C.DisableTorchFunction():
+        return op._op(*args, **kwargs)
+
+
+_COPIES = ("_to_copy", "copy_")
+_libraries: dict[str, list[Any]] = {"always": [], "all": [], "none": []}
 
 
 def _replace(group: str, namespaces: Iterable[str]) -> list[Any]:
@@ -64,14 +73,16 @@ def watch(handler: Handler | None, always: Iterable[Op] = ()) -> None:
         for name in _COMMON_VIEWS.split():
             aten.impl(name, torch.library.fallthrough_kernel, "Fake")
     for op in always:
+        see = _see_if_mixed if name_of(op) in _COPIES else _see
         # Or else torch.compile would take the handler for a part of the script.
-        aten.impl(op, torch.compiler.disable(functools.partial(_see, op)), "Fake")  # type: ignore[no-untyped-call,unused-ignore]
+        aten.impl(op, torch.compiler.disable(functools.partial(see, op)), "Fake")  # type: ignore[no-untyped-call,unused-ignore]
     watch_all(handler is not None)
 
 
 def watch_all(on: bool) -> None:
     """When off, the handler gets only what it watches `always`, and other operators cost nothing."""
-    (everything,) = _replace("all", ["_"])
+    _replace("none" if on else "all", [])
+    (everything,) = _replace("all" if on else "none", ["_"])
     everything.fallback(_see if on else torch.library.fallthrough_kernel, "Fake")
 
 

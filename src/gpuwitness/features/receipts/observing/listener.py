@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+import itertools
 import os
 import sys
 import threading
+import traceback
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -92,6 +94,12 @@ def unheard() -> Iterator[None]:
         yield
     finally:
         _busy.now = before
+
+
+def _is_for_a_traceback() -> bool:
+    """Warnings and tracebacks read the source of every caller, and that is no input."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 5)
+    return any(frame.f_globals.get("__name__") == "linecache" for frame, _ in callers)
 
 
 def standing_for(module: str, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -204,7 +212,7 @@ class Listener:
                     heard = self._writing(path, bool(flags & (os.O_TRUNC | os.O_EXCL)))
                 else:
                     heard = self._reading(path)
-            if heard:
+            if heard and not _is_for_a_traceback():
                 self._say(heard)
 
     def _writing(self, path: Path, afresh: bool) -> Wrote | None:

@@ -105,15 +105,19 @@ def forward(
 
 
 def _sums(dy: Tensor, x: Tensor, mean: Tensor, fused: bool) -> list[Tensor]:
-    """Of the gradient, and of its products with the centred input."""
+    """Of the gradient, and of its products with the centred input. Each shuffle rounds to the input's type."""
     across = _across(x.shape[2])
     down = _THREADS // across if fused else min(1 << x.shape[1].bit_length() - 1, 16)
     shape, centred = (
         (min(across, _THREADS // down), down),
         value(lambda x, mean: x - mean, x, mean[:, None, None]),
     )
-    pulls = _folded(Fold.ADD_PRODUCT, dy, *shape, centred)
-    return [over_block(state[0]) for state in (_folded(Fold.ADD, dy, *shape), pulls)]
+    if x.dtype == torch.float32:
+        pulls = _folded(Fold.ADD_PRODUCT, dy, *shape, centred)
+    else:
+        pulls = _folded(Fold.ADD, stored(x.dtype, lambda a, b: a * b, dy, centred), *shape)
+    states = _folded(Fold.ADD, dy, *shape), pulls
+    return [over_block(state[0], lambda own, other: own + other.to(x.dtype)) for state in states]
 
 
 @follows("native_batch_norm_backward")

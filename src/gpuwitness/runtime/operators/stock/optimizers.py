@@ -24,11 +24,14 @@ def _rows(card: Card, found_inf: Tensor | None, *lists: Tensors) -> list[tuple[T
     return [] if found_inf is not None and found_inf.item() == 1 else rows
 
 
-def _firsts(row: Tensors) -> Tensor:
-    """The elements that come first among a thread's four. The compiler did not fuse their decay."""
+def _in_vectors(row: Tensors) -> bool:
+    return row[0].numel() % 4 == 0 and all(alignment(x) >= 4 * x.itemsize for x in row)
+
+
+def _lane(row: Tensors, number: int) -> Tensor:
+    """The elements that have this place among a thread's four. The compiler may fuse those otherwise."""
     x, places = row[0], torch.arange(row[0].numel())
-    in_vectors = x.numel() % 4 == 0 and all(alignment(each) >= 4 * x.itemsize for each in row)
-    return ((places if in_vectors else places // 512) % 4 == 0).as_strided(x.shape, x.stride())
+    return ((places if _in_vectors(row) else places // 512) % 4 == number).as_strided(x.shape, x.stride())
 
 
 def _adam(
@@ -77,7 +80,7 @@ def _adam(
     sizes, roots = compute_all(card, Each(corrections, [counts], [beta1, beta2, rate], dtype))
     shared = [rate, beta1, beta2, weight_decay, eps, 1 if grad_scale is None else grad_scale.item()]
     for row, size, root in zip(rows, sizes.tolist(), roots.tolist(), strict=True):
-        operands = [*row, _firsts(row) if decays and not decoupled else 0]
+        operands = [*row, _lane(row, 0) if decays and not decoupled else 0]
         compute(
             card, Each(update, operands, [size, root, *shared], into=[row[0], *row[2:], *[row[1]] * scaled])
         )
@@ -104,17 +107,22 @@ def sgd(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
+    """The compiler made a loop for each set of choices, and fused them differently."""
     scaled, decays = grad_scale is not None, weight_decay != 0
 
     def update(*values: Value) -> tuple[Value, ...]:
-        weight, gradient, *kept, lr, momentum, dampening, decay, scale = values
+        weight, gradient, *kept, fused, lr, momentum, dampening, decay, scale = values
         unscaled = gradient / scale if scaled else gradient
         g = -unscaled if maximize else unscaled
         g = fma(decay, weight, g) if decays else g
         if kept:
-            kept = [g if is_first_step else fma(1 - dampening, g, momentum * kept[0])]
+            turned = in_vectors and maximize and not (decays or scaled)
+            pair = (
+                (momentum, kept[0], (1 - dampening) * g) if turned else (1 - dampening, g, momentum * kept[0])
+            )
+            kept = [g if is_first_step else fma(*pair)]
             g = fma(momentum, kept[0], g) if nesterov else kept[0]
-        return fma(-lr, g, weight), *kept, *[unscaled] * scaled
+        return where(fused, fma(-lr, g, weight), weight - lr * g), *kept, *[unscaled] * scaled
 
     shared = [
         number_of(lr),
@@ -124,7 +132,9 @@ def sgd(
         1 if grad_scale is None else grad_scale.item(),
     ]
     for row in _rows(card, found_inf, weights, gradients, buffers):
-        compute(card, Each(update, row, shared, into=[row[0], *row[2:], *[row[1]] * scaled]))
+        in_vectors = _in_vectors(row)
+        operands = [*row, _lane(row, 3) if scaled and in_vectors else 1]
+        compute(card, Each(update, operands, shared, into=[row[0], *row[2:], *[row[1]] * scaled]))
 
 
 @follows("_amp_foreach_non_finite_check_and_unscale_")

@@ -4,8 +4,8 @@ Random terms would hide the order in a narrow result. These cancel, so the resul
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,16 +91,22 @@ def candidates(depth: int, dtype: torch.dtype, tf32: bool) -> Iterator[Order]:
         yield from (order._replace(split=split) for order in (Order("fma"), *chains[: 2 * len(cuts)]))
 
 
+def _gives(order: Order, sums: Tensor, trial: Trial, alpha: float, beta: float) -> bool:
+    found = ended(order, sums.clone(), trial.a.dtype, trial.addend, alpha, beta)
+    return torch.equal(found.view(torch.uint8), trial.result.view(torch.uint8))
+
+
 def fitting(
-    profile: str, orders: Iterator[Order], trials: Sequence[Trial], alpha: float, beta: float
-) -> Iterator[Order]:
-    """Those that give every bit of the trials."""
-    a, bt, wanted = (torch.cat(each) for each in zip(*((t.a, t.bt, t.result) for t in trials), strict=True))
-    addends = [trial.addend for trial in trials if trial.addend is not None]
-    addend = torch.cat(addends) if addends else None
+    profile: str, orders: Iterable[Order], trials: Sequence[Trial], sample: Trial, *factors: float
+) -> Order | None:
+    """The first that, with some ending, gives every bit of the trials and of the sample."""
+    whole: Any = [None if each[0] is None else torch.cat(each) for each in zip(*trials, strict=True)]
     for order in orders:
-        sums = summed(profile, order, a, bt)
-        for ending in ENDINGS if addends else ENDINGS[:1]:
-            found = ended(whole := order._replace(ending=ending), sums.clone(), a.dtype, addend, alpha, beta)
-            if torch.equal(found.view(torch.uint8), wanted.view(torch.uint8)):
-                yield whole
+        sums = summed(profile, order, *whole[:2])
+        for ending in ENDINGS[: 1 if sample.addend is None else None]:
+            found = order._replace(ending=ending)
+            if _gives(found, sums, Trial(*whole), *factors) and _gives(
+                found, summed(profile, order, sample.a, sample.bt), sample, *factors
+            ):
+                return found
+    return None

@@ -164,11 +164,9 @@ def _confirm(
     call, usual, factors = _call(name, p), _usual(p), (p.alpha, p.beta)
     known = [order_named(card.orders[call])] if call in card.orders else [usual] if usual else []
     others = () if call in card.orders else order_search.candidates(p.a.shape[2], p.a.dtype, p.is_tf32)
-    found = order_search.fitting(
-        card.profile, itertools.chain(known, others), trials_of(name, parts, args, kwargs), *factors
-    )
+    trials = trials_of(name, parts, args, kwargs)
     sample = _part(p, y, slice(-1, None), *(slice(None, None, size // _SAMPLED + 1) for size in p.shape[1:]))
-    order = next(order_search.fitting(card.profile, found, [sample], *factors), None)
+    order = order_search.fitting(card.profile, itertools.chain(known, others), trials, sample, *factors)
     if order is None or (order != usual and len(card.orders) >= limits.RECEIPT_ORDERS):
         raise Unfollowed(
             f"the product {call}, whose order " + ("finds no room" if order else "was not found")
