@@ -38,6 +38,35 @@ def record(name: str, script: str = "") -> Check:
     return ours(f"record {name}", f"record {against}", "{steps} steps as predicted", timeout_s=180)
 
 
+def stock(name: str) -> list[Check]:
+    """`record --stock`, and then plain Python, are held to what a CPU said before."""
+    script, said = f"examples/training/{name}.py", f"examples/receipts/stock/predicted/{name}.gwr"
+    plain = f"""
+        examples/training/plain.py {{out}}.safetensors {script}
+        -m gpuwitness verify {said} --key examples/signers.pub --weights {{out}}.safetensors
+    """
+    return [
+        ours(
+            f"stock {name}",
+            f"record {script} --stock --against {said}",
+            "{steps} steps as predicted",
+            timeout_s=180,
+        ),
+        Check(f"plain {name}", plain, lambda printed: "the weights are as predicted", timeout_s=180),
+    ]
+
+
+def redone(name: str) -> Check:
+    receipt = f"examples/receipts/stock/h100/{name}.gwr --script examples/training/{name}.py"
+    figure = "{agreed_steps} steps agree with another card's"
+    return Check(
+        f"replay --gpu {name}",
+        f"-m gpuwitness replay {receipt} --gpu --json",
+        lambda printed: figure.format_map(json.loads(printed)),
+        timeout_s=180,
+    )
+
+
 def tests(name: str, arguments: str) -> Check:
     def counted(printed: str) -> str:
         if "no real card" in printed or not re.search(r"\d+ passed", last_line(printed)):
@@ -55,7 +84,7 @@ PROVEN = (
 DIE_TESTS = "tests/workloads/test_die.py"
 # The row `bench` does the same, with the card to itself.
 BENCH_TEST = "tests/features/bench/test_kernels.py::test_a_real_card_passes_at_full_size"
-WORKERS = max(1, (os.cpu_count() or 1) * 3 // 4)
+WORKERS = max(1, (os.cpu_count() or 1) // 2)
 
 ALONE = [
     # First, since a check enrols the card too.
@@ -82,6 +111,11 @@ TOGETHER = [
     record("llama"),
     record("resnet"),
     record("large", script="gpt"),
+    *stock("gpt"),
+    *stock("llama"),
+    redone("compiled"),
+    redone("resnet"),
+    Check("stock OpInfos", "benchmarks/stock_sweep.py {out} --jobs 2 --limit-s 150", timeout_s=180),
     cheat("as_a100"),
     cheat("skips_tiles"),
     ours("probe", "probe", "adds as {matches}", timeout_s=180),

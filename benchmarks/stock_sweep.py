@@ -1,9 +1,9 @@
 """Holds the CPU's models of stock kernels to a card, on PyTorch's own OpInfo samples, forward and backward.
 
-    python benchmarks/stock_sweep.py FOLDER              # on a card: records, follows on the CPU, and compares
-    python benchmarks/stock_sweep.py FOLDER --no-card    # anywhere with the same torch: follows that recording
+    python benchmarks/stock_sweep.py FOLDER              # on a card: records, follows, and compares
+    python benchmarks/stock_sweep.py FOLDER --no-card    # with the same torch: follows that recording
 
-It needs `expecttest`. It exits with 1 if a sample differs in silence, or if fewer than 200 OpInfos are followed.
+It needs `expecttest`. It exits with 1 if a sample differs in silence, or if under 200 OpInfos are followed.
 An OpInfo is followed if every sample that the card ran is equal, in float32 and in bf16.
 """
 
@@ -15,6 +15,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import random
 import re
 import sys
 import time
@@ -22,6 +23,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
 from gpuwitness.runtime.operators.stock.card import Card
@@ -43,8 +45,7 @@ parser.add_argument("--jobs", type=int, default=max(1, (os.cpu_count() or 2) // 
 parser.add_argument("--limit-s", type=int, default=600)
 options = parser.parse_args()
 warnings.simplefilter("ignore")
-# The import must not start CUDA, or no forked child could.
-with mock.patch.object(torch.cuda, "is_available", bool), mock.patch("torch.backends.disable_global_flags"):
+with mock.patch("torch.backends.disable_global_flags"):
     from torch.testing._internal.common_methods_invocations import op_db
 INFOS = [x for x in op_db if re.search(options.only, x.full_name) and not NO_VALUES.search(x.full_name)]
 
@@ -94,6 +95,8 @@ def outcomes_of(info, sample):
 def samples_of(info, dtype):
     with aside(), torch.enable_grad(), contextlib.suppress(Exception):
         torch.manual_seed(1)
+        random.seed(1)
+        np.random.seed(1)
         graded = info.supports_autograd and dtype in info.supported_backward_dtypes("cuda")
         return list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=graded), options.samples))
     return []
@@ -104,9 +107,9 @@ def shard(side, number, taken):
     use_repeatable_settings()
     with contextlib.ExitStack() as stack, (options.folder / f"{side}-{number}.jsonl").open("w") as rows:
         if side == "cpu":
-            from gpuwitness.runtime.stock.virtual import following
+            from gpuwitness.runtime.stock.virtual import Follower, following
 
-            stack.enter_context(following(Card("hopper", 132, (2, 11))))
+            stack.enter_context(following(Follower(Card("hopper", 132, (2, 11)))))
         while True:
             with taken.get_lock():
                 at, taken.value = taken.value, taken.value + 1
@@ -119,11 +122,12 @@ def shard(side, number, taken):
 
 
 def sweep(sides):
-    context, children = multiprocessing.get_context("fork"), []
+    context, children, counters = multiprocessing.get_context("spawn"), [], []
     for side in sides:
         for old in options.folder.glob(f"{side}-*.jsonl"):
             old.unlink()
         taken = context.Value("i", 0)
+        counters.append(taken)  # A child finds it by name, so it must outlive the start.
         children += [context.Process(target=shard, args=(side, n, taken)) for n in range(options.jobs)]
     deadline = time.monotonic() + options.limit_s
     for child in children:
@@ -143,7 +147,7 @@ def rows_of(side):
 def compare():
     card, cpu, states = rows_of("card"), rows_of("cpu"), collections.defaultdict(dict)
     for name, dtype in sorted(card.keys() & {(x.full_name, str(t)[6:]) for x in INFOS for t in DTYPES}):
-        if (name, dtype) not in cpu:
+        if len(cpu.get((name, dtype), ())) != len(card[name, dtype]):
             states[name].setdefault("missing", dtype)
             continue
         for number, passes in enumerate(zip(card[name, dtype], cpu[name, dtype], strict=True)):
@@ -161,6 +165,7 @@ def compare():
     return counts["differs"] or counts["missing"] or (counts["equal"] < WANTED and not options.only)
 
 
-options.folder.mkdir(parents=True, exist_ok=True)
-sweep(["cpu"] if options.no_card else ["card", "cpu"])
-sys.exit(bool(compare()))
+if __name__ == "__main__":
+    options.folder.mkdir(parents=True, exist_ok=True)
+    sweep(["cpu"] if options.no_card else ["card", "cpu"])
+    sys.exit(bool(compare()))

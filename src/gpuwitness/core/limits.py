@@ -122,6 +122,8 @@ CONFIRMING_S, CONFIRMING_SHARE = (
 )  # A run may spend this, and this share of its time, confirming kernels.
 CONFIRMED_BYTES = 8 * GIB  # The arguments of one stock call that are copied to the host, to confirm it.
 CONFIRMED_SCORES = 1 << 28  # Of one group of heads, which is what a CPU redoes of an attention.
+INSPECTED_BYTES = 512 * MIB  # Of one tensor in a trial on stock kernels. The weights may be four times this.
+INSPECTING_BYTES = 10 * GIB  # All the memory of that trial.
 WATCHED_STEPS = 32  # In these a card's stock calls are confirmed. Later ones cost a run nothing.
 RECEIPT_SIGNATURES = 8192  # Of different stock calls. Each takes 6 bytes.
 RECEIPT_ORDERS = 1000  # Of products that cuBLAS adds in an unusual order. Each takes some 80 bytes.

@@ -257,3 +257,22 @@ def test_bad_input(tmp_path, text, options, code):
         (tmp_path / "train.py").write_text(text)
     ran = run("inspect", tmp_path / "train.py", "--json", *options)
     assert (ran.code, [finding["code"] for finding in ran.json["findings"]]) == (2, [code])
+
+
+def test_it_says_what_a_cpu_cannot_follow_on_stock_kernels(look):
+    assert look("torch.ones(8, 8, device='cuda').softmax(1)").stock.followed
+    stock = look("""
+        x = torch.ones(8, 8, device='cuda')
+        x.inverse().sum().item()
+        x @ x
+        nn.BatchNorm2d(8).cuda()(x.expand(2, 8, 8, 8).contiguous())
+    """).stock
+    assert (stock.followed, stock.cut_short) == (False, None)
+    found = [(use.line, use.operator) for use in (*stock.unfollowed, *stock.needs_receipt)]
+    assert found[0] == ("train.py:3", "aten.linalg_inv_ex.default")
+    assert found[-2:] == [("train.py:5", "batch_norm"), ("train.py:4", "aten.mm.default")]
+
+
+def test_a_model_too_large_for_the_stock_trial_is_not_called_followed(look):
+    stock = look("nn.Linear(1 << 15, 1 << 15).cuda()").stock
+    assert (stock.followed, "too large" in stock.cut_short) == (None, True)

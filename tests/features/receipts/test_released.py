@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from features.receipts.user import command, outcome, replay, said
+from features.receipts.user import command, replay, said
 from stored import verify_stored
 
 import gpuwitness

@@ -1,8 +1,8 @@
 """Holds the CPU's models of stock kernels to a real card, case by case.
 
 cases/FAMILY.py has `CASES`, a dict of functions by name. Each takes an `Inputs`, runs ordinary PyTorch on
-`cuda`, and returns tensors in any nest. A name that begins with `large/` is left out of the tests, and one
-that begins with `refused/` must be refused.
+`cuda`, and returns tensors in any nest. A name that begins with `large/` is left out of the tests.
+The cases that a CPU must refuse are listed in recordings/refused.txt.
 
     python harness.py card FAMILY FOLDER    on a card: writes FAMILY.json, to be kept in recordings/
     python harness.py cpu FAMILY FOLDER     anywhere: says which cases differ from that, and where
@@ -77,9 +77,9 @@ def bytes_of(x):
 
 def virtual_card(orders):
     from gpuwitness.runtime.operators.stock.card import Card
-    from gpuwitness.runtime.stock.virtual import following
+    from gpuwitness.runtime.stock.virtual import Follower, following
 
-    return following(Card("hopper", 132, (2, 11), orders))
+    return following(Follower(Card("hopper", 132, (2, 11), orders)))
 
 
 def orders_of(cases):

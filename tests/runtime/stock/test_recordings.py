@@ -12,6 +12,7 @@ from gpuwitness.arithmetic import _arithmetic
 from gpuwitness.runtime.operators.stock.table import Unfollowed
 
 FAMILIES = sorted(path.stem for path in (harness.HERE / "cases").glob("*.py"))
+REFUSED = set((harness.HERE / "recordings" / "refused.txt").read_text().splitlines())
 PATHS = ["portable", "avx2", "avx512"]
 
 
@@ -36,5 +37,5 @@ def test_the_cpu_gives_the_cards_bits(family, path, monkeypatch):
     names = list(cases)[:: 1 if path == widest else 5]
     with harness.virtual_card(recording["orders"]):
         found = {name: outcome(name, cases[name]) for name in names}
-    wanted = {name: "refused" if name.startswith("refused/") else recorded.get(name) for name in names}
+    wanted = {name: "refused" if f"{family}: {name}" in REFUSED else recorded[name] for name in names}
     assert [name for name in names if found[name] != wanted[name]] == []

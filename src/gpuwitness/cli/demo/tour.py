@@ -23,7 +23,7 @@ _CHEATS = {
 }
 _SAMPLES = Path(__file__).with_name("samples")
 _SIGNERS = _SAMPLES / "signers.pub"
-_TASK, _STEPS = "Checking records and simulated hosts", 4 + len(_CHEATS)
+_TASK, _STEPS = "Checking records and simulated hosts", 5 + len(_CHEATS)
 
 
 def demo(progress: Progress) -> DemoResult:
@@ -68,6 +68,13 @@ def _steps(folder: Path) -> Iterator[Step]:
         Verdict.PASS,
         "gpuwitness replay receipt.gwr --script train.py",
         replay(receipt, script=_SAMPLES / "train.py"),
+    )
+    stock = _SAMPLES / "stock.gwr"
+    yield Step(
+        f"The same on PyTorch's own kernels, as a real {read_receipt(stock).setup.machine} ran them",
+        Verdict.PASS,
+        "gpuwitness replay stock.gwr --script train.py",
+        replay(stock, script=_SAMPLES / "train.py"),
     )
 
 

@@ -41,6 +41,17 @@ class Use(msgspec.Struct, frozen=True):
     calls: int
 
 
+class StockOutlook(msgspec.Struct, frozen=True):
+    """Whether a CPU can follow the script on an H100's stock kernels."""
+
+    followed: bool | None
+    """None if the trial was cut short before it met an obstacle."""
+    unfollowed: tuple[Use, ...]
+    needs_receipt: tuple[Use, ...]
+    """Calls whose order a library chooses. `record --stock` finds most, and writes them in its receipt."""
+    cut_short: str | None
+
+
 class Inspection(Result, frozen=True, kw_only=True):
     script: str
     steps: int
@@ -52,3 +63,4 @@ class Inspection(Result, frozen=True, kw_only=True):
     draws: tuple[Draw, ...]
     nondeterministic: tuple[Use, ...]
     unsupported: tuple[Use, ...]
+    stock: StockOutlook | None = None

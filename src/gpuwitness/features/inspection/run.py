@@ -1,7 +1,9 @@
 """The public function, and the findings that sum up its tables."""
 
 import collections
+import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import msgspec
@@ -9,7 +11,7 @@ import msgspec
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.progress import Progress, silent
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of
-from gpuwitness.features.inspection.result import Inspection, Use, percent
+from gpuwitness.features.inspection.result import Inspection, StockOutlook, Use, percent
 from gpuwitness.features.receipts.cost import cost_of_products
 from gpuwitness.features.receipts.files import script_sha256
 from gpuwitness.features.receipts.job import require_torch
@@ -33,7 +35,17 @@ def inspect(
     task = f"Running the code of {path.name}; the numbers that it prints are placeholders"
     progress(task, 0, steps)
     on_step = process.Callback(lambda step: progress(task, step, steps))
-    return process.run(_inspect_here, path, tuple(arguments), steps, on_step, protect=True)
+    result = process.run(_inspect_here, path, tuple(arguments), steps, on_step, protect=True)
+    progress("Running it again, on stock kernels", 0, steps)
+    stock = process.run(_try_stock, path, tuple(arguments), steps, protect=True)
+    return msgspec.structs.replace(result, stock=stock)
+
+
+def _try_stock(path: Path, arguments: Sequence[str], steps: int) -> StockOutlook:
+    from gpuwitness.features.inspection.stock_trial import StockTrial
+
+    with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):  # It has said all that once.
+        return StockTrial(path, steps).run(arguments)
 
 
 def _inspect_here(
@@ -95,7 +107,9 @@ def _notes(result: Inspection) -> Iterator[Finding]:
 
 def _obstacles(result: Inspection, error: WitnessError | None) -> Iterator[Finding]:
     if names := sorted({use.operator for use in result.unsupported}):
-        yield Finding("unsupported-operator", f"Receipts would stop at {', '.join(names)}.", Verdict.ERROR)
+        yield Finding(
+            "unsupported-operator", f"Pinned receipts would stop at {', '.join(names)}.", Verdict.ERROR
+        )
     if error:
         own = error.code == "script-error"
         doubt = " The placeholders may be the cause." * own

@@ -10,6 +10,8 @@ from gpuwitness.core.text import printable
 from gpuwitness.features.inspection.result import Draw, Inspection, Share, Use, percent
 from gpuwitness.views.terminal import details
 
+_NEEDS_RECEIPT = "Followed only if `record --stock` finds their order"
+
 
 def _section(title: str, rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
     cells = [[Text(printable(cell, 500)) for cell in row] for row in rows]
@@ -65,5 +67,11 @@ def _(result: Inspection) -> Iterator[RenderableType]:
         ((draw.line, draw.operator, f"{draw.most_elements:,}", _cards(draw)) for draw in result.draws),
     )
     yield from _section("Operators that are not deterministic", map(_use, result.nondeterministic))
-    yield from _section("Operators that receipts lack", map(_use, result.unsupported))
+    yield from _section("Operators that pinned receipts lack", map(_use, result.unsupported))
+    if stock := result.stock:
+        answer = {True: "can follow", False: "cannot follow", None: "could not be tried on"}[stock.followed]
+        yield Text(f"\nOn stock kernels, a CPU {answer} these steps.", "bold")
+        yield from [Text(printable(stock.cut_short, 500))] if stock.cut_short else ()
+        for title, uses in (("Not followed", stock.unfollowed), (_NEEDS_RECEIPT, stock.needs_receipt)):
+            yield from _section(title, map(_use, uses)) if uses else ()
     yield Text()

@@ -20,7 +20,7 @@ from gpuwitness.runtime.stock.device import StockDevice, host_pieces
 from gpuwitness.runtime.stock.interception import Op, tensors_in
 from gpuwitness.runtime.stock.notes import Stock, this_host
 from gpuwitness.runtime.stock.signatures import computes, label, signature
-from gpuwitness.runtime.stock.virtual import behind, following, on_device
+from gpuwitness.runtime.stock.virtual import Follower, behind, following, on_device
 
 
 class FollowedCard(StockDevice):
@@ -34,7 +34,7 @@ class FollowedCard(StockDevice):
     def entered(self, in_worker: Callable[[], None] | None = None) -> Iterator[None]:
         torch_shim.use_defaults()
         with (
-            following(self.card) as follower,
+            following(Follower(self.card)) as follower,
             pinned(None, in_worker),
             mock.patch.object(torch, "compile", self._compile),
         ):

@@ -11,8 +11,8 @@ from gpuwitness.arithmetic import _arithmetic
 from gpuwitness.core import limits
 
 SIGNATURE_BYTES = 6
-MODELLED = {"torch": "2.11", "cuda": "13.0", "cublas": "13.1.0", "host": "x86_64"}
-"""The versions on which the CPU's models were measured."""
+MODELLED = {"sms": 132, "torch": "2.11", "cuda": "13.0", "cublas": "13.1.0", "host": "x86_64"}
+"""The card and the versions on which the CPU's models were measured."""
 
 Version = Annotated[str, msgspec.Meta(max_length=limits.TEXT_CHARS)]
 

@@ -144,11 +144,10 @@ def _choosing(follower: Follower) -> Iterator[None]:
 
 
 @contextmanager
-def following(card: Card) -> Iterator[Follower]:
+def following(follower: Follower) -> Iterator[Follower]:
     """One at a time in a process."""
     load_families()
-    follower = Follower(card)
-    with torch_shim.settings(), disguised_as(card), _choosing(follower):
+    with torch_shim.settings(), disguised_as(follower.card), _choosing(follower):
         interception.watch(follower)
         try:
             yield follower

@@ -32,6 +32,7 @@ from gpuwitness.runtime.torch_shim.operators import (
     names,
     positions,
     registered,
+    shared_layout,
     unwatched,
     version,
     writes,

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _prims_common
 
 Op = Any
 Kernel = tuple[str, str, Callable[..., Any]]
@@ -54,6 +54,12 @@ def names(op: Op) -> tuple[str, str]:
 
 def positions(op: Op) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def shared_layout(*tensors: Tensor) -> torch.memory_format:
+    """Channels last if any of them is, as PyTorch reads that from strides."""
+    layouts = set(map(_prims_common.suggest_memory_format, tensors)) - {torch.contiguous_format}
+    return layouts.pop() if layouts else torch.contiguous_format
 
 
 def is_composite(op: Op) -> bool:

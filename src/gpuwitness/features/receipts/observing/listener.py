@@ -6,8 +6,8 @@ import itertools
 import os
 import sys
 import threading
-import traceback
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import SourceFileLoader

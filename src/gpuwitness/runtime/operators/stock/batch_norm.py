@@ -105,7 +105,7 @@ def forward(
 
 
 def _sums(dy: Tensor, x: Tensor, mean: Tensor, fused: bool) -> list[Tensor]:
-    """Of the gradient, and of its products with the centred input. Each shuffle rounds to the input's type."""
+    """Of the gradient, and of its products with the centred input. A shuffle rounds to the input's type."""
     across = _across(x.shape[2])
     down = _THREADS // across if fused else min(1 << x.shape[1].bit_length() - 1, 16)
     shape, centred = (

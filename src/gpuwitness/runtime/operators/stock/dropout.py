@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.operators.stock import native
 from gpuwitness.runtime.operators.stock.card import Card, alignment
 from gpuwitness.runtime.operators.stock.draws import FLOATS, as_stored, launch
@@ -41,5 +41,5 @@ def dropout(card: Card, x: Tensor, p: float, train: bool | None) -> tuple[Tensor
 def dropout_backward(card: Card, dy: Tensor, mask: Tensor, scale: float) -> Tensor:
     if mask.dtype != torch.bool:
         raise RuntimeError(f"Mask should be Bool Scalar Type, not {mask.dtype}")
-    dx = torch.empty_like(dy, memory_format=suggest_memory_format(dy))
+    dx = torch.empty_like(dy, memory_format=torch_shim.shared_layout(dy))
     return _scaled(dy, mask.expand(dy.shape), scale, dx)

@@ -78,7 +78,7 @@ class Call:
 
 
 def _forward(call: Call, part: Part, given: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Each warp takes 32 keys of a tile. Past a width of 128 the output is kept in memory, and so added apart."""
+    """Each warp takes 32 keys of a tile. Past a width of 128, each tile's output is added in memory."""
     q, k, v = taken(part, given, k, v)
     scores = call.scores(part, q, k, v).mul_(single(_LOG2_E))
     kept = call.kept(first_head(part, given), scores.shape) if call.dropout else None

@@ -240,7 +240,7 @@ def _flushed(x: Value) -> Value:
 def _backward(
     call: Call, part: Part, dy: Tensor, given: Tensor, k: Tensor, v: Tensor, y: Tensor, log: Tensor
 ) -> Any:
-    """A block takes a tile of keys down its queries, from the last. Blocks add their dq into a few buffers."""
+    """A block takes a tile of keys down its queries, from the last. Blocks share a few sums of dq."""
     (dy, q, y, log), (k, v) = taken(part, dy, given, y, log), taken(part, k, v, keys=True)
     group, (height, tile), queries = len(q) // len(k), call.tiles.backward, q.shape[1]
     k, v = (x.repeat_interleave(group, 0) for x in (k, v))

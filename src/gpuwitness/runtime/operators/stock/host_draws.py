@@ -1,4 +1,4 @@
-"""The uniform and normal draws of an x86 host with AVX2, for a CPU whose own PyTorch rounds them otherwise."""
+"""The uniform and normal draws of an x86 host with AVX2, for a CPU that rounds them otherwise."""
 
 import math
 from typing import Any

@@ -107,7 +107,7 @@ def _forward(
 
 
 def _input_slope(dy: Tensor, x: Tensor, mean: Maybe, scale: Tensor, weight: Maybe) -> Tensor:
-    centred, in_vectors = mean is not None, _in_vectors(x, dy, weight)
+    centred = mean is not None
     middle, factor = 0 if mean is None else mean, x.new_ones(1) if weight is None else weight
     pulls = value(lambda dy, w, x, mean: dy * w * (x - mean), dy, factor, x, middle)
     first = over_block(dealt(value(lambda a, b: a * b, dy, factor), _THREADS, _WIDTH))[:, None]
@@ -122,7 +122,7 @@ def _input_slope(dy: Tensor, x: Tensor, mean: Maybe, scale: Tensor, weight: Mayb
 
 
 def _down_columns(card: Card, dtype: torch.dtype, terms: Tensor, times: Maybe) -> Tensor:
-    """A thread takes eight rows at a time. Very tall and narrow inputs go to many blocks, and then to `sum`."""
+    """A thread takes eight rows at a time. A very tall input goes to many blocks, and then to `sum`."""
     rows, columns = terms.shape
     given = terms.T, None if times is None else times.T
     if rows > 1 << 16 and columns // WARP < card.sms // 2:

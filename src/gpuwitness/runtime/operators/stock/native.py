@@ -56,8 +56,8 @@ def is_idle() -> bool:
 def idle() -> Iterator[None]:
     """Kernels do nothing, as in the steps that an audit skips. Shapes and generators come out the same."""
     global _idle
-    _idle = True
+    before, _idle = _idle, True
     try:
         yield
     finally:
-        _idle = False
+        _idle = before

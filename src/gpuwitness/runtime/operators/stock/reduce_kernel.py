@@ -85,7 +85,7 @@ def reduced(
     width: int = 4,
     terms: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> Tensor:
-    """The state of each output, (parts, outputs). A thread keeps so many `lists`, or loads `width` at once."""
+    """The state of each output, (parts, outputs). A thread keeps `lists`, or loads `width` at once."""
     if extent(x) * x.itemsize >= 2**31:
         raise Unfollowed("a reduction over 2 GiB or more")
     inner = [dim for dim in fastest_first(tuple(x.shape), [x.stride()], dims) if dim in dims]

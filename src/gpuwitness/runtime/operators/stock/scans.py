@@ -1,7 +1,6 @@
 """Running sums, products and extremes."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ def _along_rows(x: Tensor, join: Join, start: float) -> Tensor:
 
 
 def _one_row(card: Card, x: Tensor) -> Tensor:
-    """CUB's scan over tiles: within each thread, then each warp, then the block, and then from tile to tile."""
+    """CUB's scan over tiles: within each thread, each warp and the block, and then from tile to tile."""
     threads = _THREADS if x.itemsize < 8 else _THREADS // 2
     if len(x) > card.sms * threads * _EACH:
         raise Unfollowed(f"cumsum over one row of more than {card.sms * threads * _EACH} numbers")
