@@ -107,7 +107,7 @@ def _stand_in(op: Op, args: Any, kwargs: Any) -> Any:
         ) from None
 
 
-class Survey(Dispatcher):  # type: ignore[no-untyped-call,unused-ignore]
+class Survey(Dispatcher):
     def __init__(self, origins: Origins) -> None:
         super().__init__()
         self.origins, self.precisions, self.draws = origins, Precisions(origins), Draws()

@@ -73,7 +73,7 @@ def record(
     stop = reference.last_step if reference and reference.end and not reference.end.whole else None
     # The new receipt is not the worse for having been held to a part of its run. That is for this reader.
     part = min(filter(None, (steps, stop)), default=None)
-    judge = reference and Judge(reference, part, believed=True, own_inputs=True)
+    judge = Judge(reference, part, believed=True, own_inputs=True) if reference else None
     result = job.apart(functools.partial(job.record, judge, out, simulated, save_every, stock))
     if stop and not own and part != steps:
         return _with(result, [stopped(stop, asked=False)])

@@ -79,7 +79,8 @@ def apart(work: Callable[[], T], arguments: Sequence[str], arithmetic: int, **ho
     """Does `work`, which runs a script with these arguments, as `process.run` does."""
     # Version 2 did not pin the hash seed, so whoever made a receipt of it may have chosen one.
     seed = (os.environ.get("PYTHONHASHSEED") or "0") if arithmetic == 2 else "0"
-    return process.run(_in_the_job, work, split(arguments)[1], hash_seed=seed, **how)
+    done: T = process.run(_in_the_job, work, split(arguments)[1], hash_seed=seed, **how)
+    return done
 
 
 def _in_the_job(work: Callable[[], T], secrets: dict[str, str]) -> T:

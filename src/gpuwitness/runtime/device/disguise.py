@@ -145,7 +145,7 @@ def _renamed(device_type: str) -> str:
 
 
 def _backward(engine: Any, *args: Any, **kwargs: Any) -> Any:
-    with _Names():  # type: ignore[no-untyped-call,unused-ignore]  # Tensor.backward has taken the mode off.
+    with _Names():  # Tensor.backward has taken the mode off.
         return torch_shim.run_backward(engine, *args, **kwargs)
 
 
@@ -201,5 +201,5 @@ def disguised(card: SimpleNamespace, more: Iterable[Change] = ()) -> Iterator[No
     with ExitStack() as stack:
         for change in itertools.chain(changes, more):
             stack.enter_context(mock.patch.object(*change))
-        with _Names():  # type: ignore[no-untyped-call,unused-ignore]
+        with _Names():
             yield

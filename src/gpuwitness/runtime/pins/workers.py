@@ -78,6 +78,7 @@ def holding(pins: Pins) -> Iterator[None]:
         return stock_begin(process, *args, **kwargs)
 
     with ExitStack() as stack:
+        change: Any
         for change in (
             (spawn, "get_preparation_data", lambda name: stock_data(name) | {"pins": _Arrival(pins)}),
             (BaseProcess, "start", start),

@@ -87,7 +87,8 @@ class FollowedCard(StockDevice):
     def read(self, host_address: int, address: int, size: int) -> None:
         ctypes.memmove(host_address, address, size)
 
-    write = read
+    def write(self, address: int, host_address: int, size: int) -> None:
+        ctypes.memmove(address, host_address, size)
 
 
 def _idly(op: Op, compute: Callable[[], Any]) -> Any:

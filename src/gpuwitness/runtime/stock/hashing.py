@@ -48,7 +48,7 @@ class CardHasher:
         self._kernel(
             -(-count // _THREADS), _THREADS, table_at, ctypes.c_uint32(count), hashes_at, stream=stream
         )
-        fetched, arrival = hashes.to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call,unused-ignore]
+        fetched, arrival = hashes.to("cpu", non_blocking=True), torch.cuda.Event()
         rows = fetched.numpy()
         arrival.record()
 

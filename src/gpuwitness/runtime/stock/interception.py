@@ -40,8 +40,24 @@ class _Handlers(threading.local):
 _handlers = _Handlers()
 
 
+@functools.cache
+def _tensor_places(op: Op) -> list[int]:
+    """Where a composite may hand over a number that Python could not pass on."""
+    if _C._should_allow_numbers_as_tensors(name_of(op)):
+        return []
+    return [place for place, each in enumerate(parameters(op)) if str(each.type) == "Tensor"]
+
+
+def _as_tensor(number: float, args: Any) -> Tensor:
+    others = [torch.result_type(x, number) for x in tensors_in(args)]
+    return torch.tensor(number, dtype=others[0] if others else None, device="cpu")
+
+
 def _see(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     with _C._ExcludeDispatchKeyGuard(_KEYS), _C.DisableTorchFunction():
+        for place in _tensor_places(op):
+            if place < len(args) and isinstance(args[place], int | float):
+                args = *args[:place], _as_tensor(args[place], args), *args[place + 1 :]
         return (_handlers.inner or _Handlers.outer)(op, args, kwargs)
 
 
@@ -60,7 +76,7 @@ _libraries: dict[str, list[Any]] = {"always": [], "all": [], "none": []}
 def _replace(group: str, namespaces: Iterable[str]) -> list[Any]:
     while _libraries[group]:
         _libraries[group].pop()._destroy()
-    _libraries[group] = [torch.library.Library(namespace, "IMPL") for namespace in namespaces]  # type: ignore[no-untyped-call,unused-ignore]
+    _libraries[group] = [torch.library.Library(namespace, "IMPL") for namespace in namespaces]
     return _libraries[group]
 
 
@@ -75,7 +91,7 @@ def watch(handler: Handler | None, always: Iterable[Op] = ()) -> None:
     for op in always:
         see = _see_if_mixed if name_of(op) in _COPIES else _see
         # Or else torch.compile would take the handler for a part of the script.
-        aten.impl(op, torch.compiler.disable(functools.partial(see, op)), "Fake")  # type: ignore[no-untyped-call,unused-ignore]
+        aten.impl(op, torch.compiler.disable(functools.partial(see, op)), "Fake")
     watch_all(handler is not None)
 
 

@@ -3,7 +3,7 @@
 import collections
 import os
 import platform
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,7 +11,7 @@ from gpuwitness.arithmetic import _arithmetic
 from gpuwitness.core import limits
 
 SIGNATURE_BYTES = 6
-MODELLED = {"sms": 132, "torch": "2.11", "cuda": "13.0", "cublas": "13.1.0", "host": "x86_64"}
+MODELLED: dict[str, Any] = {"sms": 132, "torch": "2.11", "cuda": "13.0", "cublas": "13.1.0", "host": "x86_64"}
 """The card and the versions on which the CPU's models were measured."""
 
 Version = Annotated[str, msgspec.Meta(max_length=limits.TEXT_CHARS)]

@@ -166,7 +166,7 @@ class RealCard(StockDevice):
             self._watch(True)
 
     def _generator(self) -> torch.Generator:
-        torch.cuda.init()  # type: ignore[no-untyped-call,unused-ignore]
+        torch.cuda.init()
         return torch.cuda.default_generators[0]
 
     def start_hashing(self, tensors: Sequence[Tensor]) -> Callable[[], list[bytes]]:

@@ -26,7 +26,7 @@ def cut_for(op: Op, args: Any, kwargs: dict[str, Any]) -> Cut | None:
     if name.startswith(_OVER_LISTS) and name not in _REDUCING and all(x.is_contiguous() for x in given):
         return lambda x: x.view(-1)[:_ELEMENTS_IN_A_LIST] if x.dim() else x
     if name in CASTS or (torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags):
-        return _outermost_first(torch.broadcast_tensors(*sorted(given, key=Tensor.numel))[-1])  # type: ignore[no-untyped-call,unused-ignore]
+        return _outermost_first(torch.broadcast_tensors(*sorted(given, key=Tensor.numel))[-1])
     return None
 
 

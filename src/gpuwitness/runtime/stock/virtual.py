@@ -130,7 +130,7 @@ class Follower:
 
 @contextmanager
 def _choosing(follower: Follower) -> Iterator[None]:
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call,unused-ignore]
+    library: Any = torch.library.Library("aten", "IMPL")
     try:
         for name in CHOICES:
             library.impl(

@@ -12,7 +12,7 @@ Kernel = tuple[str, str, Callable[..., Any]]
 """An ATen operator's name, a dispatch key, and what runs there."""
 
 # Definitions last as long as this object.
-_own: Any = torch.library.Library("gpuwitness", "DEF")  # type: ignore[no-untyped-call,unused-ignore]
+_own: Any = torch.library.Library("gpuwitness", "DEF")
 
 
 def define(schema: str) -> Op:
@@ -22,7 +22,7 @@ def define(schema: str) -> Op:
 
 @contextmanager
 def registered(kernels: Iterable[Kernel]) -> Iterator[None]:
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call,unused-ignore]
+    library: Any = torch.library.Library("aten", "IMPL")
     try:
         for name, key, kernel in kernels:
             library.impl(name, kernel, key)

@@ -36,7 +36,7 @@ _DLPACK_TYPES = {
 
 
 # Registrations last as long as these objects.
-_libraries: Any = [torch.library.Library(namespace, "IMPL") for namespace in ("aten", "_")]  # type: ignore[no-untyped-call,unused-ignore]
+_libraries: Any = [torch.library.Library(namespace, "IMPL") for namespace in ("aten", "_")]
 
 
 generator = torch.Generator()
@@ -88,7 +88,7 @@ class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
 
 
 module = _Module()
-backend_registration._setup_privateuseone_for_python_backend(NAME, module, device_guard=_Guard())  # type: ignore[no-untyped-call,unused-ignore]
+backend_registration._setup_privateuseone_for_python_backend(NAME, module, device_guard=_Guard())
 DEVICE = torch.device(NAME, 0)
 
 

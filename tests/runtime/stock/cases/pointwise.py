@@ -11,7 +11,8 @@ TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.5, -0.5, 2, 3, -3, 1e-40, 3e38, -88, 90, 2.5, 1e-20]
 UNARY = """
     abs neg sign floor ceil trunc round frac sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv
-    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh reciprocal sigmoid sinc logit square nan_to_num
+    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh reciprocal sigmoid sinc logit
+    square nan_to_num
 """
 ACTIVATIONS = """
     relu relu6 gelu silu mish elu selu celu softplus softsign leaky_relu hardtanh hardsigmoid hardswish

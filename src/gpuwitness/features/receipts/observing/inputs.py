@@ -65,10 +65,11 @@ class Inputs:
         for library in self._libraries.first(self._script.read_bytes()):
             self._emit(library)
         before = set(sys.modules)
+        feeding: dict[str, Any] = {name: self._feeding(name) for name in _FROM_MEMORY}
         try:
             with (
                 self.listener.listening(),
-                mock.patch.multiple(torch, **{name: self._feeding(name) for name in _FROM_MEMORY}),
+                mock.patch.multiple(torch, **feeding),
             ):
                 yield
         finally:

@@ -47,7 +47,7 @@ class Asked(msgspec.Struct, frozen=True, tag=True):
 Heard = Read | Wrote | Asked
 
 # These read or write a file unseen by the audit hook. Each has the argument that names it.
-_NATIVE = [
+_NATIVE: Any = [
     ("safetensors", "safe_open", 0, "filename", os.O_RDONLY),
     ("safetensors.torch", "safe_open", 0, "filename", os.O_RDONLY),
     ("safetensors.numpy", "safe_open", 0, "filename", os.O_RDONLY),

@@ -87,7 +87,7 @@ def _lengthened(x: Tensor, stride: Sizes, extra: Sizes) -> tuple[list[int], list
     """An output padding of a whole stride is one more input, of zero. The margins, and the padding left."""
     rank = x.dim() - 2
     steps, more = (list(each) * (rank // len(each)) for each in (stride, extra))
-    parts = [divmod(*pair) for pair in zip(more, steps, strict=True)]
+    parts = [divmod(extra, step) for extra, step in zip(more, steps, strict=True)]
     return [margin for whole, _ in reversed(parts) for margin in (0, whole)], [left for _, left in parts]
 
 

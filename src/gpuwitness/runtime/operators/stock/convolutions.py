@@ -79,7 +79,7 @@ class Conv(NamedTuple):
 
 
 def _by_places(patches: Tensor, taps: int) -> Tensor:
-    return patches.mT.flatten(0, 1).unflatten(1, (-1, taps))
+    return torch.unflatten(patches.mT.flatten(0, 1), 1, (-1, taps))
 
 
 def _sums(card: Card, group: int, order: Order, *factors: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def normal(
     card: Card, mean: Tensor | float, std: Tensor | float = 1, *, generator: Philox | None = None
 ) -> Tensor:
     given = [each for each in (mean, std) if isinstance(each, Tensor)]
-    x = given[0].new_empty(torch.broadcast_shapes(*(each.shape for each in given)))  # type: ignore[no-untyped-call,unused-ignore]
+    x = given[0].new_empty(torch.broadcast_shapes(*(each.shape for each in given)))
     if isinstance(std, Tensor):
         if not native.is_idle() and not (std >= 0).all():
             raise RuntimeError("normal expects all elements of std >= 0.0")

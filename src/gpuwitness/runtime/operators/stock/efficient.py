@@ -182,7 +182,7 @@ def _confirm_backward(card: Card, result: Any, *args: Any, scale: Any = None) ->
     part, (call, given) = last_part(card, *args[1:3]), _resuming(card, args, scale)
     pairs = zip(_backward(call, part, *given), result, strict=True)
     return all(
-        theirs is None or same_bits(ours, *taken(part, theirs), layouts=False) for ours, theirs in pairs
+        theirs is None or same_bits([ours], taken(part, theirs), layouts=False) for ours, theirs in pairs
     )
 
 

@@ -43,7 +43,7 @@ def value(formula: Formula, *operands: Tensor | float) -> Tensor:
 
 def stored(dtype: torch.dtype, formula: Formula, *operands: Tensor | float) -> Tensor:
     """A formula's result as a kernel stores it: contiguous, and with the card's own NaN."""
-    shape = torch.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))  # type: ignore[no-untyped-call,unused-ignore]
+    shape = torch.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
     out = torch.empty(shape, dtype=dtype)
     return compute_all(_NOWHERE, Each(formula, operands, dtype=working_type(dtype), into=[out]))[0]
 

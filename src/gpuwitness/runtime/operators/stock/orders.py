@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import astuple, replace
@@ -63,9 +63,11 @@ def go_on(profile: str, unit: str, a: Tensor, bt: Tensor, sums: Tensor) -> None:
         native.call("fused_chain", a, a.stride(), bt, bt.stride(), sums, *sums.shape, a.shape[2])
     elif not native.is_idle():
         format = _HALVES.get(a.dtype, "tf32")
-        codes = [(x if format == "tf32" else x.view(torch.uint16)).numpy() for x in (a, bt)]
+        codes: Any = [(x if format == "tf32" else x.view(torch.uint16)).numpy() for x in (a, bt)]
         fields = astuple(replace(design(profile, format), length=int(unit[3:]))), astuple(layout(format))
-        _arithmetic.accumulate(*codes, sums.numpy(), *fields, False, False, torch.get_num_threads())
+        _arithmetic.accumulate(
+            codes[0], codes[1], sums.numpy(), *fields, False, False, torch.get_num_threads()
+        )
 
 
 def _chain(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ def _met(parts: Tensor, tree: str) -> Tensor:
 
 def _dealt(x: Tensor, ways: int, run: int) -> Tensor:
     x = torch.nn.functional.pad(x, (0, -x.shape[2] % (ways * run)))
-    return x.unflatten(2, (-1, ways, run)).permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1)
+    return torch.unflatten(x, 2, (-1, ways, run)).permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1)
 
 
 def _slice(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:

@@ -153,7 +153,7 @@ def average_pool_backward(card: Card, gradient: Tensor, x: Tensor, *args: Any) -
 def adaptive_average_pool(card: Card, x: Tensor, counts: Sizes) -> Tensor:
     out = _like(aten._adaptive_avg_pool2d, x, counts)
     if not out.numel():
-        return out
+        return x.new_empty(out.shape)
     down, across = (
         Spans(torch.arange(count) * size // count, -(-torch.arange(1, count + 1) * size // count))
         for size, count in zip(x.shape[-2:], counts, strict=True)

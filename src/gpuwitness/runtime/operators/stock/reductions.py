@@ -40,7 +40,7 @@ class Over:
     def state(self, fold: Fold, **how: Any) -> Tensor:
         if not self.x.numel():
             return torch.full((3, *self.shape), float(fold == Fold.MULTIPLY), dtype=self.dtype)
-        return reduced(self.card, fold, self.x, self.dims, **how).unflatten(1, (1, *self.shape))[:, 0]
+        return torch.unflatten(reduced(self.card, fold, self.x, self.dims, **how), 1, (1, *self.shape))[:, 0]
 
     def total(self) -> Tensor:
         return self.state(Fold.ADD, width=8 if self.x.itemsize == 2 else 4)[0]

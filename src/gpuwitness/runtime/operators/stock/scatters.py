@@ -36,7 +36,7 @@ class Way(enum.IntEnum):
 def _runs(places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each place once, where its run ends in the sorted order, and that order."""
     in_order, origins = places.flatten().long().sort(stable=True)
-    targets, counts = in_order.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call,unused-ignore]
+    targets, counts = in_order.unique_consecutive(return_counts=True)
     return targets, counts.cumsum(0), origins
 
 
@@ -94,7 +94,7 @@ def _put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tenso
     turned = x.movedim(list(given), list(range(first, first + count)))
     before, indexed, after = turned.shape[:first], turned.shape[first:][:count], turned.shape[first + count :]
     places = torch.zeros((), dtype=torch.int64)
-    for index, size in zip(torch.broadcast_tensors(*given.values()), indexed, strict=True):  # type: ignore[no-untyped-call,unused-ignore]
+    for index, size in zip(torch.broadcast_tensors(*given.values()), indexed, strict=True):
         if ((index < -size) | (index >= size)).any():
             raise IndexError(f"an index is out of bounds for a dimension of size {size}")
         places = places * size + index % max(size, 1)
@@ -147,7 +147,7 @@ def _in_both_forms(name: str) -> Callable[[Callable[..., Any]], None]:
                 checked(x, *args, **kwargs)
                 dim, index, source, *rest = args
                 if index.numel():
-                    whole, index, source = torch.atleast_1d(out, index, source)  # type: ignore[no-untyped-call,unused-ignore]
+                    whole, index, source = torch.atleast_1d(out, index, source)
                     change(card, whole, dim % whole.dim(), index, source, *rest, **kwargs)
             return out
 

@@ -90,7 +90,7 @@ def _summed(terms: Tensor, along_rows: Callable[[Tensor], Tensor]) -> Tensor:
 
 def _in_three(x: Tensor, dim: int) -> Tensor:
     require_narrow("softmax", x)
-    x = torch.atleast_1d(x).contiguous()  # type: ignore[no-untyped-call,unused-ignore]
+    x = torch.atleast_1d(x).contiguous()
     return x.view(math.prod(x.shape[:dim]), x.size(dim), math.prod(x.shape[dim:][1:]))
 
 
