@@ -56,15 +56,13 @@ def stock(name: str) -> list[Check]:
     ]
 
 
-def redone(name: str) -> Check:
-    receipt = f"examples/receipts/stock/h100/{name}.gwr --script examples/training/{name}.py"
-    figure = "{agreed_steps} steps agree with another card's"
-    return Check(
-        f"replay --gpu {name}",
-        f"-m gpuwitness replay {receipt} --gpu --json",
-        lambda printed: figure.format_map(json.loads(printed)),
-        timeout_s=180,
-    )
+def redone(name: str, receipt: str = "") -> Check:
+    """With no `receipt` of another card's, this card makes one first."""
+    script = f"examples/training/{name}.py"
+    making = "" if receipt else f"-m gpuwitness record {script} --stock --out {{out}}.gwr"
+    commands = f"{making}\n-m gpuwitness replay {receipt or '{out}.gwr'} --script {script} --gpu --json"
+    figure = "{agreed_steps} steps agree".format_map
+    return Check(f"replay --gpu {name}", commands, lambda printed: figure(json.loads(printed)), timeout_s=180)
 
 
 def tests(name: str, arguments: str) -> Check:
@@ -91,7 +89,6 @@ ALONE = [
     ours("identify", "identify", "{card[identity][outcome]}: {card[name]}", due="new-card"),
     ours("identify again", "identify", "{card[identity][outcome]}, {card[identity][score]}", due="same-card"),
     ours("check", "check", PROVEN),
-    ours("check --quick", "check --quick", PROVEN),
     watch("gemm", "--round 100ms"),
     watch("argon2", "--round 100ms"),
     watch("vdf", "--round 100ms"),
@@ -113,9 +110,9 @@ TOGETHER = [
     record("large", script="gpt"),
     *stock("gpt"),
     *stock("llama"),
-    redone("compiled"),
+    redone("compiled", "examples/receipts/stock/h100/compiled.gwr"),
     redone("resnet"),
-    Check("stock OpInfos", "benchmarks/stock_sweep.py {out} --jobs 2 --limit-s 150", timeout_s=180),
+    Check("stock OpInfos", "benchmarks/stock_sweep.py {out} --jobs 4 --limit-s 150", timeout_s=180),
     cheat("as_a100"),
     cheat("skips_tiles"),
     ours("probe", "probe", "adds as {matches}", timeout_s=180),

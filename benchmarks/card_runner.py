@@ -120,7 +120,10 @@ def main(alone: Sequence[Check], together: Sequence[Check], arguments: Sequence[
 
     started_s, heading = time.monotonic(), f"{'check':<24}{'outcome':<9}{'seconds':>7}  figure"
     print(heading, flush=True)
-    outcomes = asyncio.run(_run_all(alone, together, folder))
+    try:
+        outcomes = asyncio.run(_run_all(alone, together, folder))
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        parser.exit(2, f"Stopped. The logs so far are in {folder}.\n")
     held = sum(outcome.word == "ok" for outcome in outcomes)
     total = f"{held} of {len(outcomes)} held, in {time.monotonic() - started_s:.0f} s."
     (folder / "table.txt").write_text("".join(f"{line}\n" for line in (heading, *outcomes, total)))

@@ -60,6 +60,7 @@ def to_card(x):
 
 def digest_of(value):
     digest = hashlib.sha256(repr(value).encode() if isinstance(value, int | float) else b"")
+    torch.cuda.synchronize()
     for x in tensors_in(value):
         strides = [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1 and x.numel()]
         host = x.detach().cpu()
@@ -122,6 +123,7 @@ def shard(side, number, taken):
 
 
 def sweep(sides):
+    os.environ["PYTHONHASHSEED"] = "0"  # Some samples come from a set.
     context, children, counters = multiprocessing.get_context("spawn"), [], []
     for side in sides:
         for old in options.folder.glob(f"{side}-*.jsonl"):

@@ -5,7 +5,7 @@ Anyone can make a key, and with it an intact record of work that no card did, or
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import msgspec
 
@@ -75,7 +75,7 @@ def withheld(part: T) -> T:
     elif isinstance(part, Verdict):
         changed = Verdict.INCONCLUSIVE
     elif type(part) is tuple:
-        changed = tuple(map(withheld, part))
+        changed = tuple(withheld(each) for each in cast("tuple[Any, ...]", part))
     elif isinstance(part, msgspec.Struct) and "verdict" in part.__struct_fields__:
         fields = msgspec.structs.asdict(part)
         changed = msgspec.structs.replace(part, **{name: withheld(value) for name, value in fields.items()})

@@ -102,7 +102,8 @@ def to_ship(labelled: Iterable[Labelled]) -> bytes:
     """The contents of `SHIPPED`."""
 
     def reduced(reading: Reading) -> _Reduced:
-        fields = msgspec.structs.asdict(reading) | {"body": reading.halves().astype("<f4").tobytes()}
+        fields = msgspec.structs.asdict(reading)
+        fields["body"] = reading.halves().astype("<f4").tobytes()
         return _Reduced(**fields, whole_id=reading.id)
 
     return msgspec.msgpack.encode([(each.card, reduced(each.reading)) for each in labelled])

@@ -62,7 +62,8 @@ class StockKernels:
             yield doubt("two-cards", message)
             return
         names = [name for side in sides for each in side for name in (*each.unfollowed, *each.unconfirmed)]
-        names += sorted(name for name, _ in _calls(sides[0]) ^ _calls(sides[1]))
+        if ours.origin != theirs.origin:
+            names += sorted(name for name, _ in _calls(sides[0]) ^ _calls(sides[1]))
         if names := [*dict.fromkeys(names)]:
             yield doubt("unconfirmed", f"The card was not seen to give the CPU's bits in {listed(names)}.")
         mine = {call: order for kernels in self._ours for call, order in kernels.orders.items()}

@@ -341,7 +341,7 @@ def decide(log: Log, policy: Policy) -> ReceiptResult:
         findings.append(Finding("broke-off", message, Verdict.INCONCLUSIVE))
     elif not receipt.end.whole:
         findings.append(stopped(receipt.last_step))
-    kernels = {kind: receipt.kernels(kind) for kind in _KERNEL_NOTES}
+    kernels: dict[str, Any] = {kind: receipt.kernels(kind) for kind in _KERNEL_NOTES}
     findings += (Finding(k, _KERNEL_NOTES[k].format(listed(names))) for k, names in kernels.items() if names)
     called = sorted({name for each in receipt.each(Kernels) for name in each.calls})
     message = "Alone, a receipt is its signer's word; `gpuwitness replay` or `compare` tests it."

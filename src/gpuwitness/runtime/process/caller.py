@@ -62,7 +62,7 @@ def run(
         stack.callback(child.kill)
         theirs.close()
         with _passing_interrupts(child) as interrupts:
-            order = Order(sys.path, sys.argv, scratch and str(scratch), folders, job)
+            order = Order(sys.path, sys.argv, str(scratch) if scratch else None, folders, job)
             outcome = _serve(child, ours, order, callbacks)
             status = child.wait()
         if keeping and scratch and outcome and outcome.error is None:

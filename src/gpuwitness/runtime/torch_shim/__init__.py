@@ -17,6 +17,7 @@ from gpuwitness.runtime.torch_shim.modes import (
     DeviceContext,
     DispatchMode,
     adam_module,
+    below_autograd,
     load_compiler,
     no_dispatch_modes,
     no_function_modes,

@@ -13,6 +13,7 @@ _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 
 DeviceContext: Any = _device.DeviceContext
 no_dispatch_modes: Any = _python_dispatch._disable_current_modes
+below_autograd: Any = _C._AutoDispatchBelowAutograd
 no_function_modes: Any = _C.DisableTorchFunction
 adam_module: Any = importlib.import_module("torch.optim.adam")
 

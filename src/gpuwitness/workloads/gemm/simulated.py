@@ -3,14 +3,13 @@
 from gpuwitness.arithmetic import designs
 from gpuwitness.core.refusal import Refusal
 from gpuwitness.workloads.gemm import spec as gemm
+from gpuwitness.workloads.sampled import InputsName
 from gpuwitness.workloads.simulation import Answer, Timed, Tree
 from gpuwitness.workloads.size import SMALL
 
 
 class Gemm(Timed):
-    def prepare(
-        self, inputs: gemm.InputsName, side: int, depth: int, panels: int, **engine: object
-    ) -> Answer:
+    def prepare(self, inputs: InputsName, side: int, depth: int, panels: int, **engine: object) -> Answer:
         if inputs != "integers" and inputs not in designs.formats(self.card.profile):
             raise Refusal("no-engine", f"The card has no {inputs} products.")
         design = None if inputs == "integers" else designs.design(self.card.profile, inputs)

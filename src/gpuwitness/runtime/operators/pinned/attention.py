@@ -160,7 +160,7 @@ def attend(
         additive = torch.where(mask, 0, -math.inf) if mask.dtype is torch.bool else mask
         mask = additive.to(q.dtype).expand(*q.shape[:3], k.shape[2])
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
-    return _Attend.apply(q, k, v, mask, causal, scale, 1 - p)
+    return _Attend.apply(q, k, v, mask, causal, scale, 1 - p)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 KERNELS.append(("scaled_dot_product_attention", "AutogradPrivateUse1", attend))

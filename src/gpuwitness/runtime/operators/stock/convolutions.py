@@ -19,11 +19,12 @@ from gpuwitness.runtime.operators.stock.folds import narrowed, require_narrow
 from gpuwitness.runtime.operators.stock.orders import CUTS, Order, order_named, summed
 from gpuwitness.runtime.operators.stock.table import Unfollowed, follows
 from gpuwitness.runtime.stock.follow import follow, same_bits
+from gpuwitness.runtime.stock.interception import mapped
 
 aten: Any = torch.ops.aten
 WAYS = FORWARD, INPUT, WEIGHT = "conv", "conv-input", "conv-weight"
 _SAMPLED = 4
-"""Channels of a result that a CPU redoes. Of its places, it takes eight times as many."""
+"""Channels of a result that a CPU redoes."""
 
 
 class Conv(NamedTuple):
@@ -99,34 +100,47 @@ def _computed(card: Card, conv: Conv, way: str) -> Tensor:
 
 
 def _sample(conv: Conv, way: str, result: Tensor) -> tuple[Tensor, ...]:
-    """Some of the last image's outputs, or of the first channels' weights, with their factors."""
+    """The first channels of the last image's outputs, or of the weights, with their factors."""
     if way == WEIGHT:
-        parts = conv.x[:, :_SAMPLED], conv.weight[:, :_SAMPLED], conv.dy[:, :_SAMPLED]
+        part = conv._replace(x=conv.x[:, :_SAMPLED], dy=conv.dy[:, :_SAMPLED])
         wanted = result[:_SAMPLED, :_SAMPLED].flatten(1).T
     else:
         weight = conv.weight[:_SAMPLED] if way == FORWARD else conv.weight[:, :_SAMPLED]
-        parts, wanted = (conv.x[-1:], weight, conv.dy[-1:]), result[-1, :_SAMPLED].flatten(1).T
-    a, bt = Conv(*(x.detach().cpu() for x in parts), *conv[3:]).factors(way)  # type: ignore[arg-type,call-arg,unused-ignore]
-    rows = slice(None, None, len(a) // (8 * _SAMPLED) + 1)
-    return a[rows], bt, wanted.cpu()[rows]
+        part, wanted = Conv(conv.x[-1:], weight, conv.dy[-1:], *conv[3:]), result[-1, :_SAMPLED].flatten(1).T
+    return *Conv(*mapped(lambda x: x.detach().cpu(), part)).factors(way), wanted.cpu()
 
 
-def _trial(conv: Conv, way: str) -> tuple[Tensor, ...]:
-    """In a narrow type the second half of the terms cancels the first, so that rounding shows."""
-    generator, twins = (
-        torch.Generator().manual_seed(0),
-        [like(x) if all(x.stride()) else x.new_empty(x.shape) for x in (conv.x, conv.weight, conv.dy)],
+def _repeated(x: Tensor, shape: Sequence[int], periods: Sequence[int]) -> Tensor:
+    for axis, period in enumerate(periods):
+        x = x.index_select(axis, torch.arange(shape[axis], device=x.device) % (period or shape[axis]))
+    return x
+
+
+def _trial(conv: Conv, way: str) -> tuple[Tensor, ...] | None:
+    """Its images and channels repeat, so a sample stands for all. None if its outputs do not repeat too.
+
+    In a narrow type the second half of the terms cancels the first, so that rounding shows.
+    """
+    generator, given = torch.Generator().manual_seed(0), (conv.x, conv.weight, conv.dy)
+    x, weight, dy = (like(x) if all(x.stride()) else x.new_empty(x.shape) for x in given)
+    factors = {
+        FORWARD: [(x, (1, 0)), (weight, (_SAMPLED, 0))],
+        INPUT: [(dy, (1, 0)), (weight, (0, _SAMPLED))],
+        WEIGHT: [(x, (0, _SAMPLED)), (dy, (0, _SAMPLED))],
+    }
+    for sign, (factor, periods) in zip((1, -1), factors[way], strict=True):
+        shape = [period or size for period, size in zip((*periods, 0, 0), factor.shape, strict=True)]
+        numbers = torch.empty(shape, dtype=torch.float32, device="cpu").normal_(generator=generator)
+        if factor.itemsize == 2:
+            terms = numbers.pow_(3).transpose(0, periods.index(0))
+            terms[len(terms) // 2 :][: len(terms) // 2] = sign * terms[: len(terms) // 2]
+        factor.copy_(_repeated(numbers.to(factor.device), factor.shape, periods))
+    twin = Conv(x, weight, dy, *conv[3:])
+    result = twin.on_card(way)
+    repeats = same_bits(
+        _repeated(result, result.shape, (_SAMPLED if way == WEIGHT else 1, _SAMPLED)), result, layouts=False
     )
-    axes = {FORWARD: (1, 1, 0), INPUT: (0, 0, 1), WEIGHT: (0, 0, 0)}[way]
-    for number, (x, axis) in enumerate(zip(twins, axes, strict=True)):
-        numbers, half = torch.empty(x.shape, dtype=torch.float32, device="cpu"), x.shape[axis] // 2
-        numbers.normal_(generator=generator)
-        if x.itemsize == 2:
-            numbers.pow_(3).narrow(axis, half, half).copy_(numbers.narrow(axis, 0, half))
-            numbers.narrow(axis, half, half).mul_(-1 if number == (2 if way == WEIGHT else 1) else 1)
-        x.copy_(numbers)
-    twin = Conv(*twins, *conv[3:])  # type: ignore[arg-type,call-arg,unused-ignore]
-    return _sample(twin, way, twin.on_card(way))
+    return _sample(twin, way, result) if repeats else None
 
 
 def _candidates(a: Tensor, way: str) -> Iterator[tuple[int, Order]]:
@@ -141,8 +155,12 @@ def _candidates(a: Tensor, way: str) -> Iterator[tuple[int, Order]]:
 
 
 def _find(card: Card, conv: Conv, way: str, result: Tensor) -> bool:
-    samples = _trial(conv, way), _sample(conv, way, result)
-    for group, order in _candidates(samples[0][0], way) if len(card.orders) < limits.RECEIPT_ORDERS else ():
+    if len(card.orders) >= limits.RECEIPT_ORDERS or (trial := _trial(conv, way)) is None:
+        return False
+    # A few places rule most orders out.
+    few = slice(None, None, len(trial[0]) // (8 * _SAMPLED) + 1)
+    samples = (trial[0][few], trial[1], trial[2][few]), trial, _sample(conv, way, result)
+    for group, order in _candidates(trial[0], way):
         if all(
             same_bits(_sums(card, group, order, a, bt), wanted, layouts=False) for a, bt, wanted in samples
         ):

@@ -14,7 +14,7 @@ from gpuwitness.runtime.stock.follow import follow
 aten: Any = torch.ops.aten
 
 exact("""
-    empty empty_strided _efficientzerotensor resize_ is_set_to fill_.Scalar zero_ eye
+    empty empty_strided resize_ is_set_to fill_.Scalar zero_ eye
     tril_indices triu_indices _local_scalar_dense equal _assert_async
     flip tril triu index index_select take masked_select masked_scatter_ nonzero
     index_fill_.int_Scalar repeat_interleave.Tensor im2col searchsorted bucketize
@@ -59,6 +59,9 @@ def index_fill_(card: Card, x: Tensor, dim: int, index: Tensor, value: Tensor) -
 def bits_of(x: Tensor) -> Tensor:
     """Some of a CPU's kernels move bf16 through float32, which changes a NaN."""
     return x.view(torch.int16) if x.dtype == torch.bfloat16 else x
+
+
+follows("_efficientzerotensor")(lambda card, size, **kind: aten.zeros(size, **kind))
 
 
 @follows("gather")

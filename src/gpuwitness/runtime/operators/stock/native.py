@@ -36,7 +36,7 @@ def _passed(x: Argument) -> Any:
         return ctypes.c_int64(TYPES[x])
     if x is None:
         return None
-    kind = ctypes.c_double if any(isinstance(each, float) for each in x) else ctypes.c_int64
+    kind: Any = ctypes.c_double if any(isinstance(each, float) for each in x) else ctypes.c_int64
     return (kind * len(x))(*(each.data_ptr() if isinstance(each, Tensor) else each for each in x))
 
 

@@ -1,5 +1,6 @@
 """Sums, products, norms, moments and extremes."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.operators.stock import formulas as f
 from gpuwitness.runtime.operators.stock import native
 from gpuwitness.runtime.operators.stock.card import Card
@@ -14,7 +16,7 @@ from gpuwitness.runtime.operators.stock.folds import Fold, narrowed, stored, val
 from gpuwitness.runtime.operators.stock.movement import converted
 from gpuwitness.runtime.operators.stock.native import TYPES
 from gpuwitness.runtime.operators.stock.reduce_kernel import reduced
-from gpuwitness.runtime.operators.stock.table import Unfollowed, exact, follows
+from gpuwitness.runtime.operators.stock.table import Unfollowed, chooses, exact, follows
 
 aten: Any = torch.ops.aten
 Dims = Sequence[int] | int | None
@@ -102,6 +104,30 @@ follows("max.default")(lambda card, x: greatest(card, x.contiguous()))
 follows("min.default")(lambda card, x: least(card, x.contiguous()))
 
 
+class _Shared(torch.autograd.Function):
+    """Equal extremes share a gradient. A card multiplies by their mask, which leaves zeros of its sign."""
+
+    @staticmethod
+    def forward(context: Any, op: Any, x: Tensor) -> Any:
+        with torch_shim.below_autograd():
+            context.save_for_backward(x, found := op(x))
+        return found
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[None, Tensor]:
+        x, found = context.saved_tensors
+        mask = (x == found).logical_or_(x.isnan().logical_and_(found.isnan()))
+        return None, mask * (dy / mask.sum())
+
+
+def _sharing(op: Any, card: Card, x: Tensor) -> Any:
+    return _Shared.apply(op, x)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+for _name in ("max", "min"):
+    chooses(_name)(functools.partial(_sharing, getattr(aten, _name).default))
+
+
 @follows("aminmax")
 def both_extremes(
     card: Card, x: Tensor, *, dim: int | None = None, keepdim: bool = False
@@ -116,7 +142,7 @@ def norm(
 ) -> Tensor:
     aten.linalg_vector_norm(x.to("meta"), power, dims, keep, dtype=dtype)
     over = Over(card, x, dims, keep, dtype)
-    if over.count == 1 and power:
+    if over.count == 1 and power and (x.dim() or not dims):
         return stored(over.dtype, lambda x: abs(x), over.x).view(over.shape)
     if math.isinf(power) and x.numel():
         ends = over.state(Fold.GREATEST if power > 0 else Fold.LEAST, terms=Tensor.abs)
