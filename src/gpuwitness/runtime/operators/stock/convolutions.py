@@ -137,10 +137,8 @@ def _trial(conv: Conv, way: str) -> tuple[Tensor, ...] | None:
         factor.copy_(_repeated(numbers.to(factor.device), factor.shape, periods))
     twin = Conv(x, weight, dy, *conv[3:])
     result = twin.on_card(way)
-    repeats = same_bits(
-        _repeated(result, result.shape, (_SAMPLED if way == WEIGHT else 1, _SAMPLED)), result, layouts=False
-    )
-    return _sample(twin, way, result) if repeats else None
+    repeated = _repeated(result, result.shape, (_SAMPLED if way == WEIGHT else 1, _SAMPLED))
+    return _sample(twin, way, result) if same_bits(repeated, result, layouts=False) else None
 
 
 def _candidates(a: Tensor, way: str) -> Iterator[tuple[int, Order]]:
