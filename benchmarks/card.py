@@ -113,6 +113,7 @@ TOGETHER = [
     redone("compiled", "examples/receipts/stock/h100/compiled.gwr"),
     redone("resnet"),
     Check("stock OpInfos", "benchmarks/stock_sweep.py {out} --jobs 4 --limit-s 150", timeout_s=180),
+    Check("special functions", "benchmarks/special_tables.py --check", timeout_s=180),
     cheat("as_a100"),
     cheat("skips_tiles"),
     ours("probe", "probe", "adds as {matches}", timeout_s=180),

@@ -1,12 +1,14 @@
 """Fits native/stock/special_tables.h to a card's special-function unit.
 
 With a card and CuPy: python benchmarks/special_tables.py > native/stock/special_tables.h
+With --check, it holds the CPU's model to the card on all 2^32 inputs of each function.
 
 Each function is a quadratic in each of 64 or 128 rows. Its result is cut, not rounded, so every output
 bounds the row's constant from both sides. Only one pair of slope and curve leaves room between the bounds.
 """
 
 import itertools
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -99,5 +101,26 @@ def one_period(name):
     return cupy.ElementwiseKernel("float32 a", "float32 y", "float x = a;" + code)(x).get()
 
 
-if __name__ == "__main__":
+def wrong_outputs(name):
+    import cupy
+    import torch
+
+    from gpuwitness.runtime.operators.stock.folds import value
+    from gpuwitness.runtime.operators.stock.formulas import function
+
+    code = f"""float y; asm("{name}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(__int_as_float(first + i)));
+        wrong = __float_as_int(y) != ours;"""
+    differs = cupy.ElementwiseKernel("int32 ours, int32 first", "bool wrong", code)
+    words, wrong = torch.arange(1 << 24, dtype=torch.int32), 0
+    for first in range(-(2**31), 2**31, len(words)):
+        ours = value(function(f"u_{name}"), (words + first).view(torch.float32))
+        wrong += int(differs(cupy.asarray(ours.view(torch.int32).numpy()), first).sum())
+    return wrong
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["--check"]:
+    counts = {name: wrong_outputs(name) for name in SHAPES}
+    print(f"Wrong outputs of 2^32: {counts}")
+    sys.exit(any(counts.values()))
+elif __name__ == "__main__":
     print(header({name: one_period(name) for name in SHAPES}), end="")

@@ -77,6 +77,7 @@ Loop float32_loop(Int name) {
     GW_COMPUTES("exp_plus", fma(cuda::exp_factors(a).power, cuda::exp_factors(a).rest, b));
     GW_COMPUTES("u_ex2", cuda::unit::ex2(a));
     GW_COMPUTES("u_lg2", cuda::unit::lg2(a));
+    GW_COMPUTES("u_sin", cuda::fast_sin(a));
     GW_COMPUTES("u_rcp", cuda::unit::rcp(a));
     GW_COMPUTES("u_rsqrt", cuda::unit::rsqrt(a));
     GW_FUNCTION(abs); GW_FUNCTION(floor); GW_FUNCTION(trunc); GW_FUNCTION(rint); GW_FUNCTION(sqrt); GW_FUNCTION(rsqrt);

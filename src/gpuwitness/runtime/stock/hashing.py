@@ -1,11 +1,11 @@
 """Hashes real `cuda` tensors where they lie, without making the card wait for the host."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,9 +39,10 @@ class CardHasher:
         if not any(size for _, size in spans):
             return lambda: [b""] * len(spans)
         if spans != self._spans:  # A state lies in the same places at every step.
-            table, self._ends = digests.piece_table(spans)
+            table, ends = digests.piece_table(spans)
+            self._parts = [slice(*pair) for pair in itertools.pairwise([0, *(32 * ends).tolist()])]
             self._spans, self._table = spans, torch.from_numpy(table).to("cuda")
-        count, ends = len(self._table), self._ends
+        count, parts = len(self._table), self._parts
         hashes = torch.empty((count, 32), dtype=torch.uint8, device="cuda")
         stream: Any = SimpleNamespace(handle=torch.cuda.current_stream().cuda_stream)
         table_at, hashes_at = (ctypes.c_uint64(x.data_ptr()) for x in (self._table, hashes))
@@ -54,6 +55,7 @@ class CardHasher:
 
         def finish() -> list[bytes]:
             arrival.synchronize()
-            return [part.tobytes() for part in np.split(rows, ends[:-1])]
+            data = rows.tobytes()
+            return [data[part] for part in parts]
 
         return finish

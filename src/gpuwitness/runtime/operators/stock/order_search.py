@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuwitness.runtime.operators.stock.orders import CUTS, ENDINGS, TREES, Order, ended, summed
+from gpuwitness.runtime.operators.stock.orders import CUTS, ENDINGS, LONGEST_RUN, TREES, Order, ended, summed
 
 ROWS, COLUMNS = 7, 9
 """The inputs repeat with these periods, so a few outputs stand for all."""
@@ -87,6 +87,10 @@ def candidates(depth: int, dtype: torch.dtype, tf32: bool) -> Iterator[Order]:
         if ways * run < 2 * depth
     ]
     yield from ways
+    # Or each thread takes one stretch of the row.
+    for count, tree in itertools.product((2, 4, 8, 16, 32, 64, 128), TREES):
+        if count < depth <= count * LONGEST_RUN:
+            yield Order("fma", ways=count, run=-(-depth // count), tree=tree)
     for split in _splits(depth):
         yield from (order._replace(split=split) for order in (Order("fma"), *chains[: 2 * len(cuts)]))
 

@@ -20,6 +20,7 @@ TREES = ("", "halves", "pairs")
 """How partial sums meet: in turn, the upper half onto the lower, or each with its neighbour."""
 CUTS = ("", "away", "cut")
 """How float32 becomes tf32: to the nearest with ties to even or away from zero, or towards zero."""
+LONGEST_RUN = 999
 _HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _NAME = re.compile(
     r"(fma|mma(?:4|8|16))(?:/([1-9]\d{0,2}))?(?: split([1-9]\d{0,9}))?(?: ways([1-9]\d{0,3})x([1-9]\d{0,2}))?"
