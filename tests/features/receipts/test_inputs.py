@@ -1,6 +1,7 @@
 """Every input is bound: by its file's hash, or else by the bytes that enter a tensor."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,16 @@ def test_a_file_that_the_receipt_does_not_name_cannot_pass():
     lay_out({"extra.py": "print('a better score')"})
     result = replay()
     assert (*outcome(result), "extra.py" in said(result)) == ("inconclusive", "unnamed-file", True)
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="There is no /dev/shm.")
+def test_data_kept_in_shared_memory_is_an_input():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        lay_out({f"{folder}/rows.txt": "rows"})
+        predict(f"{MODEL}open('{folder}/rows.txt').read()\nstep()")
+        assert outcome(replay()) == ("pass",)
+        lay_out({f"{folder}/rows.txt": "other rows"})
+        assert outcome(replay()) == ("fail", "changed-file")
 
 
 def test_a_module_on_pythonpath_is_an_input(tmp_path, monkeypatch):

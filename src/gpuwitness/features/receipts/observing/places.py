@@ -14,6 +14,8 @@ from gpuwitness.core.home import home
 _SYSTEM = """
     /proc /sys /dev /etc /usr /lib /lib64 /bin /sbin /run /System /Library /private/etc /opt/homebrew
 """.split()  # noqa: SIM905
+_DATA = ("/dev/shm", "/run/media")
+"""Within those, where users keep data: in memory, and on removable disks."""
 # Libraries read these unasked. They are the user's own, so two honest runs differ in them.
 _PERSONAL = (".netrc", ".config", ".aws", ".ssh", ".gitconfig", ".cache/matplotlib", ".matplotlib", ".triton")
 
@@ -56,7 +58,7 @@ class Places:
             Path(gpuwitness.__file__).parent,
         ]
         # The deepest folder that holds a file says whether it is the script's own.
-        self._owners = dict.fromkeys(own, True)
+        self._owners = dict.fromkeys([*own, *map(Path, _DATA)], True)
         self._owners |= {
             form: False for each in map(Path, installed) for form in (each.absolute(), each.resolve())
         }
