@@ -48,11 +48,49 @@ def test_a_secret_is_left_out_and_put_back(words, monkeypatch):
         "--max_tokens 4096 --tokenizer gpt2 --pad_token <pad> --eos_token=</s>",
         "--use_auth_token True --lr 3e-4",
         "--use_auth_token --steps 300",
+        "--tokens_dir cache/0123456789abcdef0123",
+        "--tokens_file data/fineweb_train_000001.bin --max_tokens 10000000000000000 --keys q_proj,v_proj",
         "--text_key content --data https://data.example/a?x=1",
     ],
 )
 def test_other_arguments_stay(words):
     assert arguments.split(words.split()) == (tuple(words.split()), {})
+
+
+RANDOM = "madeUp0Value1of2a3Key"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--groq_key {}",
+        "--s3-key={}",
+        "--api_keys {}",
+        "--hf_token_value {}",
+        "--token_hf {}",
+        "--opts WANDB.API_KEY {}",
+        "--hf_token {0} --name run-{0}",
+        "--copy {0} --hf_token {0}",
+        "--notify https://hooks.slack.com/services/T0/B0/{}",
+        "--notify https://discord.com/api/webhooks/12/{}",
+        "--session eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{}",
+    ],
+)
+def test_a_secret_under_a_less_usual_name_is_left_out_too(words, monkeypatch):
+    given = words.format(RANDOM).split()
+    public, secrets = arguments.split(given)
+    assert (RANDOM in " ".join(public), arguments.split(public)) == (False, (public, {}))
+    for name, value in secrets.items():
+        monkeypatch.setenv(arguments.VARIABLE + name, value)
+    assert [*arguments.restored(public)] == given
+
+
+def test_another_value_for_what_was_left_out_accuses_nobody(empty_folder, monkeypatch):
+    predict(f"{MODEL}import sys\nstep(torch.ones(4).cuda() * float(sys.argv[2]))", "--", "--sig", "0.5")
+    monkeypatch.setenv(arguments.VARIABLE + "SIG", "0.25")
+    assert outcome(replay()) == ("inconclusive", "step-differs", "other-secret")
+    monkeypatch.setenv(arguments.VARIABLE + "SIG", "0.5")
+    assert outcome(replay()) == ("pass",)
 
 
 def test_a_token_is_known_by_its_shape_under_any_name():

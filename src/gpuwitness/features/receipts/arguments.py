@@ -26,6 +26,15 @@ _PLAIN_NAME = re.compile(
     r"(^|_)((pad|padding|eos|bos|unk|sep|cls|mask|stop|start|end|special|image|placeholder|initializer|class"
     r"|first|last|next|per|max|min|num|n|new)_?token|(single|one|two|multi|forward|backward|second)_pass)$"
 )
+# These words are common in plain options too, as in --text_key, so the value must also look drawn at random.
+_DOUBTFUL_NAME = re.compile(
+    r"(^|_)(keys?|tok|tokens?|secrets?|pass(word|code)s?|jwt|auth|creds?)(?!.*_(file|dir|path)$)(_|$)"
+)
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{16}")
+_SETTING = re.compile(r"[A-Za-z][\w.]{0,99}")
+"""A name that comes before its value with no dashes, as in `--opts WANDB.API_KEY value`."""
+_REPEATED_CHARS = 8
+"""A shorter secret would be found in other arguments by chance."""
 _NO_SECRET = re.compile(r"|true|false|none|null|yes|no|[0-9]{1,2}", re.IGNORECASE)
 _NAME = r"[\w.-]{1,100}"
 _START = r"(?<![\w.-])"
@@ -43,26 +52,30 @@ _NAMED = [
 _IN_URL = re.compile(r"://(?:[^/\s:]{0,200}:([^/\s]{1,2000})|([\w.%-]{20,2000}))@")
 _KNOWN_SHAPE = re.compile(
     r"(?<![A-Za-z0-9])(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
-    r"|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|wandb_v1_\w{30,})"
+    r"|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|wandb_v1_\w{30,}"
+    r"|eyJ[\w-]{10,2000}\.eyJ[\w-]{10,8000}\.[\w-]{10,}"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]{20,}|(?<=discord\.com/api/webhooks/)[\w/-]{20,})"
 )
 
 
-def _secret_name(option: str) -> str | None:
+def _secret_name(option: str, value: str) -> str | None:
     name = "_".join(_WORD.findall(option)).lower()
-    return name[-60:].upper() if _SECRET_NAME.search(name) and not _PLAIN_NAME.search(name) else None
+    secret = _SECRET_NAME.search(name) or (_DOUBTFUL_NAME.search(name) and _RANDOM.search(value))
+    return name[-60:].upper() if secret and not _PLAIN_NAME.search(name) else None
 
 
 def _places(before: str, argument: str) -> Iterator[tuple[int, int, str]]:
     """Where each secret begins and ends, and a name for it."""
-    if _OPTION.fullmatch(before) and not argument.startswith("--") and (name := _secret_name(before)):
+    named = _OPTION.fullmatch(before) or (_SETTING.fullmatch(before) and _RANDOM.search(argument))
+    if named and not argument.startswith("--") and (name := _secret_name(before, argument)):
         yield 0, len(argument), name
-    if (match := _ASSIGNMENT.fullmatch(argument)) and (name := _secret_name(match[1])):
+    if (match := _ASSIGNMENT.fullmatch(argument)) and (name := _secret_name(match[1], match[2])):
         yield *match.span(2), name
     for match in _IN_URL.finditer(argument):
         yield *match.span(match.lastindex or 0), "PASSWORD"
     for pattern in _NAMED:
         for match in pattern.finditer(argument):
-            if (name := _secret_name(match[1])) and not argument.endswith("://", 0, match.start()):
+            if (name := _secret_name(match[1], match[2])) and not argument.endswith("://", 0, match.start()):
                 yield *match.span(2), name
     for match in _KNOWN_SHAPE.finditer(argument):
         yield *match.span(), "TOKEN"
@@ -91,13 +104,25 @@ def split(arguments: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
                 secrets[name] = value
             parts += [argument[at:begin], f"<secret:{name}>"]
             at = end
-        public.append(without_home("".join([*parts, argument[at:]])))
-    return tuple(public), secrets
+        public.append("".join([*parts, argument[at:]]))
+    return tuple(without_home(_without_repeats(each, secrets)) for each in public), secrets
+
+
+def _without_repeats(argument: str, secrets: Mapping[str, str]) -> str:
+    """A secret may stand again where nothing marks it as one."""
+    names = {value: name for name, value in secrets.items() if len(value) >= _REPEATED_CHARS}
+    either = "|".join([_HIDDEN.pattern, *map(re.escape, sorted(names, key=len, reverse=True))])
+    return re.sub(either, lambda match: match[0] if match[1] else f"<secret:{names[match[0]]}>", argument)
+
+
+def hidden_in(arguments: Sequence[str]) -> list[str]:
+    """The names of the secrets that were left out."""
+    return [*dict.fromkeys(name for argument in arguments for name in _HIDDEN.findall(argument))]
 
 
 def restored(arguments: Sequence[str]) -> tuple[str, ...]:
     """With this user's home, and each secret from the environment, or else from the terminal."""
-    names = dict.fromkeys(name for argument in arguments for name in _HIDDEN.findall(argument))
+    names = hidden_in(arguments)
     given = {name: os.environ[VARIABLE + name] for name in names if VARIABLE + name in os.environ}
     missing = [name for name in names if name not in given]
     if missing and not (sys.stdin and sys.stdin.isatty()):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpuwitness.arithmetic.designs import MEASURED
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
+from gpuwitness.features.receipts.arguments import hidden_in
 from gpuwitness.features.receipts.judge_inputs import Files, Surroundings, doubt
 from gpuwitness.features.receipts.judge_kernels import StockKernels
 from gpuwitness.features.receipts.receipt import (
@@ -275,6 +276,9 @@ class Judge:
         # Other arguments are cause enough, and are no accident.
         if self._unnamed and not self._other_arguments:
             yield self._unnamed
+        if (hidden := hidden_in(self.reference.setup.arguments)) and not self._other_arguments:
+            message = f"The receipt leaves {listed(hidden)} out of the script's arguments"
+            yield doubt("other-secret", f"{message}, so the runs may have been given different values.")
         if self.is_old and not self._other_arguments:
             message = "The receipt is of 0.1.0, which neither pinned nor noted a run's surroundings"
             yield doubt("other-environment", f"{message}, such as Python's hash seed.")
