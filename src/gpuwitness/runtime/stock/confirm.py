@@ -28,6 +28,13 @@ def _stand_in(x: Tensor) -> Tensor:
     return made
 
 
+def _changed(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Batch norm moves its running statistics, though its schemas do not say so."""
+    given = zip(interception.parameters(op), args, strict=False)
+    running = [x for each, x in given if each.name.startswith("running_") and "backward" not in name_of(op)]
+    return [*interception.written(op, args, kwargs), *tensors_in(running)]
+
+
 class Confirmer:
     """With no `card` it confirms nothing, and only notes which calls are new."""
 
@@ -86,7 +93,7 @@ class Confirmer:
         self.spent_s += time.monotonic() - started_s
 
     def _try_again(self, op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        pure = not interception.written(op, args, kwargs) and torch.Tag.nondeterministic_seeded not in op.tags
+        pure = not _changed(op, args, kwargs) and torch.Tag.nondeterministic_seeded not in op.tags
         first = next(tensors_in(result), None)  # Later results are often scratch space.
         if not pure or op.namespace != "aten" or first is None or first.layout is not torch.strided:
             return
@@ -125,7 +132,7 @@ class Confirmer:
         def check(result: Any) -> bool:
             card.host_tensors = frozenset(id(copies[id(x)]) for x in given if x.is_cpu)
             ours = follow(card, op, [*map(on_host, args)], {k: on_host(x) for k, x in kwargs.items()})
-            changed = interception.written(op, args, kwargs)
+            changed = _changed(op, args, kwargs)
             drew_alike = torch.equal(card.generator.get_state(), real.get_state())
             return drew_alike and same_bits(
                 [ours, on_host(changed)], mapped(part, [result, changed]), not cut

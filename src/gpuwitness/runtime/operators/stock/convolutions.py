@@ -16,7 +16,7 @@ from gpuwitness.core import limits
 from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.operators.stock.card import Card, like
 from gpuwitness.runtime.operators.stock.folds import narrowed, require_narrow
-from gpuwitness.runtime.operators.stock.orders import CUTS, Order, order_named, summed
+from gpuwitness.runtime.operators.stock.orders import CUTS, Order, order_for, summed
 from gpuwitness.runtime.operators.stock.table import Unfollowed, follows
 from gpuwitness.runtime.stock.follow import follow, same_bits
 from gpuwitness.runtime.stock.interception import mapped
@@ -93,7 +93,9 @@ def _computed(card: Card, conv: Conv, way: str) -> Tensor:
     if not (found := re.fullmatch(r"group([1-9]\d{0,5}) (.*)", card.orders.get(conv.call(way), ""))):
         raise Unfollowed(f"the convolution {conv.call(way)}", needs_order=True)
     card.multiply_adds += conv.dy.numel() * conv.weight[0].numel()
-    sums = _sums(card, int(found[1]), order_named(found[2]), *conv.factors(way))
+    a, bt = conv.factors(way)
+    order = order_for(found[2], a.dtype, a[0].numel(), torch_shim.allows_tf32("conv"))
+    sums = _sums(card, int(found[1]), order, a, bt)
     shape = {FORWARD: conv.dy, INPUT: conv.x, WEIGHT: conv.weight}[way].shape
     whole = sums.T.reshape(shape) if way == WEIGHT else sums.view(shape[0], *shape[2:], -1).movedim(3, 1)
     return torch.empty(shape, dtype=sums.dtype, memory_format=conv.layout).copy_(whole)

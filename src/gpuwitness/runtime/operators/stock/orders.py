@@ -21,6 +21,9 @@ TREES = ("", "halves", "pairs")
 CUTS = ("", "away", "cut")
 """How float32 becomes tf32: to the nearest with ties to even or away from zero, or towards zero."""
 LONGEST_RUN = 999
+_SHORTEST_SPLIT = 8
+_PARTIAL_SUMS = 1 << 26
+"""Of all ways, held at once."""
 _HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _NAME = re.compile(
     r"(fma|mma(?:4|8|16))(?:/([1-9]\d{0,2}))?(?: split([1-9]\d{0,9}))?(?: ways([1-9]\d{0,3})x([1-9]\d{0,2}))?"
@@ -56,6 +59,17 @@ def order_named(name: str) -> Order:
     unit, *counts, tree, cut, ending = found.groups("")
     tile, split, ways, run = (int(count or 0) for count in counts)
     return Order(unit, tile, split, ways, run, tree, cut, ending)
+
+
+def order_for(name: str, dtype: torch.dtype, depth: int, tf32: bool) -> Order:
+    """A stranger's order may neither round more than the script allows, nor be mostly padding."""
+    order = order_named(name)
+    narrows = dtype == torch.float32 and not tf32 and (order.unit != "fma" or order.cut)
+    padded = order.ways * order.run > 2 * min(order.split or depth, depth)
+    if narrows or padded or 0 < order.split < _SHORTEST_SPLIT:
+        kind = _HALVES.get(dtype, "tf32" if tf32 else "float32")
+        raise Unfollowed(f"a {kind} product of {depth} terms in the unfit order {name}")
+    return order
 
 
 def go_on(profile: str, unit: str, a: Tensor, bt: Tensor, sums: Tensor) -> None:
@@ -95,8 +109,11 @@ def _dealt(x: Tensor, ways: int, run: int) -> Tensor:
 def _slice(profile: str, order: Order, a: Tensor, bt: Tensor) -> Tensor:
     if not order.ways:
         return _chain(profile, order, a, bt)
-    parts = _chain(profile, order, _dealt(a, order.ways, order.run), _dealt(bt, order.ways, order.run))
-    return _met(parts.unflatten(0, (-1, order.ways)), order.tree)
+    bt, sums = _dealt(bt, order.ways, order.run), []
+    for rows in a.split(max(1, _PARTIAL_SUMS // bt.shape[:2].numel()), 1):
+        parts = _chain(profile, order, _dealt(rows, order.ways, order.run), bt)
+        sums.append(_met(parts.unflatten(0, (-1, order.ways)), order.tree))
+    return torch.cat(sums, 1)
 
 
 def _as_tf32(x: Tensor, cut: str) -> Tensor:

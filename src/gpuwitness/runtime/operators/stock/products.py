@@ -13,7 +13,7 @@ from gpuwitness.runtime import torch_shim
 from gpuwitness.runtime.operators.stock import order_search
 from gpuwitness.runtime.operators.stock.card import Card, alignment, like
 from gpuwitness.runtime.operators.stock.order_search import COLUMNS, ROWS, Trial
-from gpuwitness.runtime.operators.stock.orders import Order, ended, order_named, summed
+from gpuwitness.runtime.operators.stock.orders import Order, ended, order_for, order_named, summed
 from gpuwitness.runtime.operators.stock.table import Unfollowed, follows
 from gpuwitness.runtime.stock.follow import follow
 from gpuwitness.runtime.stock.interception import mapped, named
@@ -108,7 +108,8 @@ def _model(name: str, parts: Callable[..., Product], card: Card, /, *args: Any, 
     if not (p.a.numel() and p.b.numel()):
         return _of_nothing(card, p).view(shape)
     call = _call(name, p)
-    if not (order := order_named(card.orders[call]) if call in card.orders else _usual(p)):
+    told = card.orders.get(call)
+    if not (order := _usual(p) if told is None else order_for(told, p.a.dtype, p.a.shape[2], p.is_tf32)):
         raise Unfollowed(f"the product {call}", needs_order=True)
     card.multiply_adds += p.a.numel() * p.shape[2]
     return _computed(card, order, p).view(shape)
