@@ -166,3 +166,20 @@ def test_a_checkpoint_that_the_run_left_is_not_resumed_from():
         "torch.save(model.state_dict(), 'out/last.pt')"
     )
     assert (replay()["verdict"], Path("out/last.pt").exists()) == ("pass", True)
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_run_that_stops_by_its_surroundings_is_not_accused(steps):
+    lay_out({"clock": "..."})
+    predict(f"{MODEL}import os\nfor _ in range(os.stat('clock').st_size): step(torch.rand(4))")
+    lay_out({"clock": "." * steps})
+    result = replay()
+    assert (result["verdict"], "goes on" in said(result)) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("count", ["os.cpu_count()", "multiprocessing.cpu_count()"])
+def test_a_script_that_counts_the_processors_is_not_accused(count):
+    predict(f"{MODEL}import multiprocessing, os\nmodel.bias.data *= {count}\nstep()")
+    signed_again(lambda event: [replace(event, root="0" * 64) if isinstance(event, Step) else event])
+    result = replay()
+    assert (result["verdict"], "the number of processors" in said(result)) == ("inconclusive", True)

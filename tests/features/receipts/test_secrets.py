@@ -149,3 +149,8 @@ def test_a_terminal_is_asked_for_the_secret(monkeypatch):
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("getpass.getpass", lambda prompt: prompt)
     assert arguments.restored(["--key=<secret:KEY>"]) == ("--key=The script's KEY: ",)
+
+
+def test_a_password_may_have_a_slash_in_it_and_a_port_is_no_password():
+    assert split(["postgresql://me:a/b9@db.example/a"])[1] == {"PASSWORD": "a/b9"}
+    assert split(["https://data.example:8080/sets/a@2"])[1] == {}

@@ -171,7 +171,7 @@ class Judge:
         theirs, end = self.reference.steps.get(ours.number), self.reference.end
         self._see_fed(ours.fed, theirs.fed if theirs else b"", f"step {ours.number}")
         if end and end.whole and ours.number > end.steps:
-            self._differ(end.steps + 1, f"The receipt's run ends at step {end.steps}, and this one goes on.")
+            self._outlasts(end.steps, "The receipt's run", "this one")
         elif theirs and theirs.root == ours.root:
             self.agreed_steps = ours.number
         elif theirs:
@@ -209,9 +209,9 @@ class Judge:
         if theirs and self._asked and self._asked < min(ours.steps, last):
             self._see_part(True)
         elif ours.whole and ours.steps < last:
-            self._differ(ours.steps + 1, f"This run ends at step {ours.steps}, and the receipt's goes on.")
+            self._outlasts(ours.steps, "This run", "the receipt's")
         elif theirs and theirs.whole and ours.steps > last:  # The steps beyond may not be hashed ones.
-            self._differ(last + 1, f"The receipt's run ends at step {last}, and this one goes on.")
+            self._outlasts(last, "The receipt's run", "this one")
         elif theirs is None:
             self._add("broke-off", f"The receipt's run broke off after step {last}.", Verdict.INCONCLUSIVE)
         elif (ours.steps, ours.whole) == (theirs.steps, theirs.whole):
@@ -294,6 +294,12 @@ class Judge:
     def _differ(self, step: int, message: str) -> None:
         self._difference = step
         self.findings += self.blamed("step-differs", message)
+
+    def _outlasts(self, steps: int, shorter: str, longer: str) -> None:
+        """No step is wrong, so nobody is accused."""
+        self._difference = steps + 1
+        message = f"{shorter} ends at step {steps}, and {longer} goes on. The script may stop by the clock."
+        self.findings += [doubt("step-differs", message), *self._doubts()]
 
     def so_far(self) -> tuple[Finding, ...]:
         differs = self._difference is not None or verdict_of(self.findings) is Verdict.FAIL

@@ -189,7 +189,7 @@ def test_run_cut_short_cannot_pass_as_whole(monkeypatch, in_process):
         "gpuwitness.features.receipts.receipt._next_hashed", lambda step: step + 1 if step < 7 else 1000
     )
     result = segment(6, name=forge("if step == 8: raise SystemExit"))
-    assert (result["verdict"], result["first_difference"]) == ("fail", 8)
+    assert (result["verdict"], result["first_difference"]) == ("inconclusive", 8)
 
 
 def test_forgery_outside_the_weights_cannot_pass():

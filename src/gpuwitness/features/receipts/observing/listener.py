@@ -63,7 +63,8 @@ _TRAINING_VARIABLES = (
     "PL_GLOBAL_SEED",
     "PL_SEED_WORKERS",
 )
-_ON_THE_WAY = ("os", "posixpath", "collections.abc", "_collections_abc")
+_COUNTING = {"cpu_count", "process_cpu_count", "sched_getaffinity"}
+_ON_THE_WAY = ("multiprocessing.context", "os", "posixpath", "collections.abc", "_collections_abc")
 
 # An audit hook cannot be removed, so there is one, and it tells whoever is listed here.
 _listeners: list["Listener"] = []
@@ -187,7 +188,18 @@ class Listener:
             self._asked(ALL_VARIABLES, True)
             return each(environment)
 
-        with mock.patch.multiple(kind, __getitem__=getting, __setitem__=putting, __iter__=listing):
+        def counting(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                self._asked("the number of processors", True)
+                return stock(*args)
+
+            return standing_for("os", name, call)
+
+        counts: Any = {name: counting(name, vars(os)[name]) for name in _COUNTING & vars(os).keys()}
+        with (
+            mock.patch.multiple(kind, __getitem__=getting, __setitem__=putting, __iter__=listing),
+            mock.patch.multiple(os, **counts),
+        ):
             yield
 
     def _asked(self, name: str, is_set: bool) -> None:
