@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwitness.features.receipts import arguments
+from gpuwitness.features.receipts.arguments import split
 
 SECRET = "made-up-Value9"
 

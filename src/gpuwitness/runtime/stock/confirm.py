@@ -35,6 +35,15 @@ def _changed(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [*interception.written(op, args, kwargs), *tensors_in(running)]
 
 
+def _shows_nothing(args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Any model gives a step that the scaler skipped, or the zeros that come of zero gradients."""
+    skipped = kwargs.get("found_inf")
+    made = [
+        x for x in tensors_in(args[0] if result is None else result) if x.is_floating_point() and x.numel()
+    ]
+    return bool(skipped is not None and skipped.item()) or (bool(made) and not any(x.any() for x in made))
+
+
 class Confirmer:
     """With no `card` it confirms nothing, and only notes which calls are new."""
 
@@ -68,7 +77,11 @@ class Confirmer:
             if not (agrees := check(result)):
                 raise Unfollowed(f"{op}, to which this card gives other bits")
         if agrees and not casts:
-            self._ledger.add_call(label(op), mark)
+            with self._on_the_side(op):
+                if _shows_nothing(args, kwargs, result):
+                    self._ledger.seen.discard(mark)  # So that its next use is held to the model.
+                else:
+                    self._ledger.add_call(label(op), mark)
         if not agrees:
             with self._on_the_side(op):
                 self._try_again(op, args, kwargs, result)
@@ -77,9 +90,9 @@ class Confirmer:
     @contextmanager
     def _on_the_side(self, op: Op) -> Iterator[None]:
         """Nothing that happens here may cost the user their run, or change it."""
-        started_s, generators = time.monotonic(), (torch.default_generator, self._generator())
+        started_s, generator = time.monotonic(), self._generator()
         with interception.aside():
-            states = [each.get_state() for each in generators]
+            state = generator.get_state()
             try:
                 yield
             except Unfollowed as refusal:
@@ -88,8 +101,7 @@ class Confirmer:
                 self._ledger.note("unconfirmed", label(op))
             except Exception as error:
                 self._ledger.note("unfollowed", f"{op}, whose model raised {type(error).__name__}")
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+            generator.set_state(state)
         self.spent_s += time.monotonic() - started_s
 
     def _try_again(self, op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> None:
