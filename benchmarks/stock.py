@@ -34,11 +34,29 @@ def ours(folder, *command):
     return ["-m", "gpuwitness", *command, GPT, "--stock", "--out", f"{folder}/run.gwr", "--"]
 
 
+def hashing_ms():
+    """Of the weights and AdamW's two moments, by the card's own clock."""
+    import torch
+
+    from gpuwitness.cuda import driver
+    from gpuwitness.runtime.stock.hashing import CardHasher
+
+    hasher, state = CardHasher(driver.devices()[0]), [torch.rand(3 * 124_475_904, device="cuda")]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+    for mark in marks:
+        hasher.of_tensors(state)
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(before.elapsed_time(after) for before, after in itertools.pairwise(marks))
+
+
 def record(folder):
-    options = "--batch 16 --steps 60"
+    options = "--batch 16 --steps 100"
     peers = {"the settings": [str(EXAMPLES / "plain.py"), "", GPT], "PyTorch's defaults": [GPT]}
     theirs = {name: step_s(command, options, 10) for name, command in peers.items()}
-    return step_s(ours(folder, "record"), options, 10), theirs
+    own_s = step_s(ours(folder, "record"), options, 10)
+    print(f"Hashing the state alone takes {hashing_ms():.2f} ms.")
+    return own_s, theirs
 
 
 def predict(folder):

@@ -63,7 +63,7 @@ def _see(op: Op, /, *args: Any, **kwargs: Any) -> Any:
 
 def _see_if_mixed(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     """Autocast copies within the card hundreds of times a step, so those take the shortest way."""
-    if _libraries["all"] or any(x.is_cpu for x in args if isinstance(x, Tensor)):
+    if _libraries["all"] or args[0].is_cpu or (len(args) > 1 and getattr(args[1], "is_cpu", True)):
         return _see(op, *args, **kwargs)
     with _C._ExcludeDispatchKeyGuard(_KEYS), _C.DisableTorchFunction():
         return op._op(*args, **kwargs)
@@ -80,19 +80,23 @@ def _replace(group: str, namespaces: Iterable[str]) -> list[Any]:
     return _libraries[group]
 
 
-def watch(handler: Handler | None, always: Iterable[Op] = ()) -> None:
+def watch(handler: Handler | None) -> None:
     """From now on `handler` runs the operators of this thread and its backward passes; None ends that."""
-    (aten,) = _replace("always", ["aten"])
     _C._dispatch_tls_set_dispatch_key_included(_KEY, handler is not None)
     if handler:
         _Handlers.outer = handler
-        for name in _COMMON_VIEWS.split():
-            aten.impl(name, torch.library.fallthrough_kernel, "Fake")
-    for op in always:
-        see = _see_if_mixed if name_of(op) in _COPIES else _see
-        # Or else torch.compile would take the handler for a part of the script.
-        aten.impl(op, torch.compiler.disable(functools.partial(see, op)), "Fake")
+    watch_always(())
     watch_all(handler is not None)
+
+
+def watch_always(operators: Iterable[Op], beside_compiler: bool = False) -> None:
+    """torch.compile would take the handler for a part of the script, and hiding it from that costs time."""
+    (aten,) = _replace("always", ["aten"])
+    for name in _COMMON_VIEWS.split():
+        aten.impl(name, torch.library.fallthrough_kernel, "Fake")
+    for op in operators:
+        see = functools.partial(_see_if_mixed if name_of(op) in _COPIES else _see, op)
+        aten.impl(op, torch.compiler.disable(see) if beside_compiler else see, "Fake")
 
 
 def watch_all(on: bool) -> None:

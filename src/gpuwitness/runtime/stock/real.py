@@ -62,6 +62,7 @@ class RealCard(StockDevice):
         self._driver.share()
         profile = catalog.profile_for(self._driver.capability) or "sm_{}{}".format(*self._driver.capability)
         super().__init__(self._driver.name, profile, _stock_of(self._driver), {})
+        self._always = interception.aten_operators(f"{UPLOADING}|{_MAY_VARY}")
         self._hasher = CardHasher(self._driver)
         self._confirmer = Confirmer(self.card if confirming else None, self.ledger, self._generator)
         self._watching, self._compiled, self._compiling = True, False, False
@@ -74,7 +75,8 @@ class RealCard(StockDevice):
             torch_shim.use_defaults()
             use_repeatable_settings()
             os.register_at_fork(after_in_child=interception.leave_this_thread)
-            interception.watch(self._see, interception.aten_operators(f"{UPLOADING}|{_MAY_VARY}"))
+            interception.watch(self._see)
+            interception.watch_always(self._always)
             try:
                 yield
             finally:
@@ -84,6 +86,8 @@ class RealCard(StockDevice):
     def _noting_generated_kernels(self) -> Iterator[None]:
         def compiling(now: bool) -> None:
             self.ledger.note("unfollowed", "torch.compile")
+            if not self._compiled:
+                interception.watch_always(self._always, beside_compiler=True)
             self._compiled, self._compiling = True, now
             self._watch(False)
 

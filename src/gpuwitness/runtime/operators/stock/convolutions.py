@@ -133,7 +133,9 @@ def _trial(conv: Conv, way: str) -> tuple[Tensor, ...] | None:
     for sign, (factor, periods) in zip((1, -1), factors[way], strict=True):
         shape = [period or size for period, size in zip((*periods, 0, 0), factor.shape, strict=True)]
         numbers = torch.empty(shape, dtype=torch.float32, device="cpu").normal_(generator=generator)
-        if factor.itemsize == 2:
+        if factor.itemsize == 4:
+            numbers.view(torch.int32).bitwise_and_(~0xFFF)  # Half of these are ties for tf32.
+        else:
             terms = numbers.pow_(3).transpose(0, periods.index(0))
             terms[len(terms) // 2 :][: len(terms) // 2] = sign * terms[: len(terms) // 2]
         factor.copy_(_repeated(numbers.to(factor.device), factor.shape, periods))
