@@ -13,7 +13,11 @@ from gpuwitness.features.receipts.segments.sampling import pick
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RECORDS = sorted((EXAMPLES / "records").glob("*.gwr"))
-RECEIPTS = sorted((EXAMPLES / "receipts").glob("**/h*/*.gwr"))
+RECEIPTS = [
+    path
+    for path in sorted((EXAMPLES / "receipts").glob("**/h*/*.gwr"))
+    if (path.parents[1] / "predicted" / path.name).exists()
+]
 STEPS = {"gpt": 300, "llama": 10, "resnet": 10, "large": 3}
 # By a record's name, less its card: the verdict, and a finding that it must have.
 DUE = {
@@ -77,6 +81,26 @@ def test_this_cpu_redoes_a_real_cards_first_steps(name, card):
     path = EXAMPLES / "receipts" / card / f"{name}.gwr"
     result = gpuwitness.replay(path, script=EXAMPLES / "training" / f"{name}.py", steps=2)
     assert (result.verdict, result.agreed_steps) == ("pass", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("h100/gpt", 2),
+        ("h200/gpt", 1),
+        ("h100/llama", 2),
+        ("h200/llama", 2),
+        ("h100/bert", 3),
+        ("h100/lora", 3),
+    ],
+)
+def test_this_cpu_follows_a_real_cards_stock_kernels(name, steps):
+    path = EXAMPLES / "receipts" / "stock" / f"{name}.gwr"
+    result = gpuwitness.replay(path, script=EXAMPLES / "training" / f"{path.stem}.py", steps=steps)
+    assert (result.verdict, result.agreed_steps) == ("pass", steps)
+    recorded = verify_stored(path)
+    assert (recorded.unfollowed, recorded.unconfirmed, recorded.unrepeatable) == ((), (), ())
+    assert len(recorded.confirmed) > 30
 
 
 def test_this_cpu_redoes_a_segment_of_a_real_cards_long_run():
