@@ -87,17 +87,17 @@ def test_our_own_rows_read_their_commands_results(card, run):
     rows = [
         check._replace(commands=f"{check.commands} sim:honest")
         for check in card.ALONE
-        if check.name in ("identify", "identify again", "check --quick", "watch memory")
+        if check.name in ("identify", "identify again", "check", "watch memory")
     ]
     code, found = run([*rows, rows[0]._replace(name="not new")])
     assert (code, [word for word, _ in found.values()]) == (1, ["ok"] * 4 + ["FAILED"])
-    assert found["check --quick"][1].startswith("H100 SXM: ")
+    assert found["check"][1].startswith("H100 SXM: ")
     assert "new-card was due, not same-card" in found["not new"][1]
 
 
 def test_with_no_card_nothing_holds(tmp_path):
     environment = os.environ | {"GPUWITNESS_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    command = [ROOT / "scripts" / "card", "--out", "new", "-k", "quick|dies"]
+    command = [ROOT / "scripts" / "card", "--out", "new", "-k", "fleet|dies"]
     ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (ran.returncode, ran.stdout.count("FAILED")) == (1, 2), ran.stdout + ran.stderr
     assert "they did not run on a card" in (tmp_path / "new" / "table.txt").read_text()
@@ -105,6 +105,6 @@ def test_with_no_card_nothing_holds(tmp_path):
 
 def test_every_benchmark_imports():
     names = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py"))
-    # The first is a part of the worker, and the rest read their arguments as they load.
-    names = sorted({*names} - {"dishonest_worker", "inspection", "segments", "stock_sweep"})
+    # The first two are parts of the worker, and the rest read their arguments as they load.
+    names = sorted({*names} - {"dishonest_worker", "watch_spilled", "inspection", "segments", "stock_sweep"})
     subprocess.run([sys.executable, "-c", f"import {', '.join(names)}"], cwd=ROOT / "benchmarks", check=True)

@@ -4,6 +4,7 @@ import functools
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 from stored import verify_stored
 
 import gpuwitness
@@ -53,7 +54,12 @@ def test_a_case_gets_its_verdict_live_and_offline(checked, name):
     assert (live.verdict, live.simulated) == (verdict, True)
     assert code is None or code in {finding.code for finding in live.findings}
     again = verify_stored(live.record)
-    assert (again.verdict, again.cards) == (live.verdict, live.cards)
+    assert (again.verdict, public(again)) == (live.verdict, public(live))
+
+
+def public(result):
+    """A record leaves out the verifier's other cards and targets, and so how near a new card came to them."""
+    return [replace(card, identity=card.identity and card.identity.outcome) for card in result.cards]
 
 
 def test_a_renamed_card_is_named_by_its_arithmetic(checked):
@@ -114,8 +120,9 @@ def test_the_readers_policy_decides(checked, tmp_path):
     )
 
 
-def test_a_rate_is_never_better_than_witnessed(checked):
+def test_a_rate_is_never_better_than_witnessed(checked, monkeypatch, tmp_path):
     record = checked("honest").record
+    monkeypatch.setenv("GPUWITNESS_HOME", str(tmp_path))  # The reader is no longer the signer.
     alone = gpuwitness.verify(record, allow_simulated=True)
     trusted = gpuwitness.verify(record, allow_simulated=True, key=alone.signer.key)
     for result, label in ((alone, "reported"), (trusted, "witnessed")):

@@ -56,7 +56,11 @@ def test_a_card_under_another_name_is_probed_for_what_it_is(tmp_path):
     assert profile.designs()["bf16"] == PROFILES["ampere"]["bf16"]
 
 
-def test_the_sample_record_verifies_and_gives_the_sample_profile():
+def test_the_sample_record_verifies_and_gives_the_sample_profile(monkeypatch):
+    """It was made with fewer calls than a probe makes."""
+    with open_record(SAMPLES / "probe-1.gwr") as record:
+        calls = tuple(msgspec.convert(each, Call) for each in next(record.entries("request")).value["calls"])
+    monkeypatch.setattr("gpuwitness.features.probe.kind.CALLS", calls)
     result = verify_stored(SAMPLES / "probe-1.gwr")
     assert (result.verdict, result.matches) == ("pass", ("hopper",))
     assert result.profile == load_profile(SAMPLE)
@@ -148,7 +152,7 @@ def edited(tmp_path, capability=(12, 0), **bf16):
 
 
 def test_a_probed_profile_lets_a_card_pass_and_verify_needs_no_file(host, tmp_path):
-    target = host(**RTX_5090, profile="ampere")
+    target = host(**RTX_5090, profile="ampere", speed=0.49)
     path = Path(probe(target, tmp_path / "probe.gwr").profile_file)
     ran = gpuwitness("check", target, "--quick", "--profile", path, "--out", tmp_path / "r.gwr", "--json")
     assert (ran.code, ran.json["cards"][0]["proven"]["arithmetic"]) == (0, "probed")

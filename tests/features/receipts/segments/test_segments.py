@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import gpuwitness
 from gpuwitness.cli.commands import app
-from gpuwitness.features.receipts.receipt import Saved, read_receipt
+from gpuwitness.features.receipts.receipt import Library, Saved, read_receipt
 from gpuwitness.features.receipts.segments import cluster, resume, sampling, store
 from gpuwitness.runtime.backends.cpu import Cpu
 
@@ -287,8 +287,12 @@ def test_interrupted_prediction_resumes_to_the_same_receipt(products):
     interrupted(predict)
     products.clear()
     assert (predict().verdict, len(products)) == ("pass", 2 * 3)
-    whole = [event for event in read_receipt("run.gwr").events if not isinstance(event, Saved)]
-    assert read_receipt("again.gwr").events == whole
+    # One ran in this process, where other tests have loaded more libraries.
+    whole, again = (
+        [event for event in read_receipt(name).events if not isinstance(event, Saved | Library)]
+        for name in ("run.gwr", "again.gwr")
+    )
+    assert again == whole
     assert not [*Path(os.environ["GPUWITNESS_HOME"], "resume").iterdir()]
 
 
