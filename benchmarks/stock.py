@@ -1,7 +1,7 @@
 """What `--stock` costs on GPT-2 124M, beside the same script without it.
 
 python benchmarks/stock.py record      # on a card, at 16 x 1024
-python benchmarks/stock.py predict     # on a CPU, at 2 x 1024
+python benchmarks/stock.py predict     # on a CPU, at the same size; give it 24 GB and 20 minutes
 
 A step's time is the median gap between the lines that the script prints, past its first steps.
 """
@@ -60,7 +60,7 @@ def record(folder):
 
 
 def predict(folder):
-    options = "--batch 2 --steps 4"
+    options = "--batch 16 --steps 2"
     theirs = {"float32 PyTorch": step_s([GPT], f"{options} --device cpu --precision float32", 0)}
     return step_s(ours(folder, "predict", "--for", "h100"), options, 0), theirs
 
