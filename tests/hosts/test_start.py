@@ -118,7 +118,7 @@ def test_a_transport_cannot_prompt_on_the_verifiers_terminal(tmp_path):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        ("exit", "without a word"),
+        ("exit", "ended with no output"),
         ("exec sh </dev/null", "need -i"),
         (r"printf 'first\nno pod \033[2Jhere\n' >&2", "no pod \ufffd[2Jhere"),
         ("sleep 100", "no answer in"),

@@ -108,7 +108,8 @@ class Archive:
             # zipfile cannot bound what its other methods unpack.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise WitnessError(
-                    "not-a-record", f"{name} is neither stored nor deflated; pack it with zip."
+                    "not-a-record",
+                    f"{name} uses a compression other than deflate; pack the record again with zip.",
                 )
             names.add(name)
         for name in (LOG, CHECKPOINT):

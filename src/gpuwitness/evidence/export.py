@@ -95,7 +95,7 @@ def _find_claim(record: Record, wanted: str) -> Entry:
         return found[0]
     listed = [f"'{printable(claim.name)}' (line {claim.position})" for claim in found or claims.values()]
     choice = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
-    advice = f"give a name or a line's number: {choice}" if listed else "it makes none"
+    advice = f"give a name or a line's number: {choice}" if listed else "it has no claims at all"
     count = f"{len(found)} claims" if found else "no claim"
     raise WitnessError("bad-claim", f"The record has {count} named '{printable(wanted)}'; {advice}.")
 

@@ -42,7 +42,7 @@ class Log(Protocol):
 def only(log: Log, name: str) -> Entry:
     entries = list(log.entries(name))
     if len(entries) != 1:
-        raise Altered(f"It has {len(entries)} entries named {name}, where a {log.kind} has one.")
+        raise Altered(f"The record has {len(entries)} entries named {name}, where a {log.kind} has one.")
     return entries[0]
 
 
@@ -58,7 +58,7 @@ def bounded(name: str, reduction: Reduction, most: int) -> dict[str, Reduction]:
 
     def reduce(log: Log, parents: Sequence[Entry], params: Any) -> Any:
         if len(parents) > limits.REDUCTION_PARENTS or log.count(name) >= most:
-            raise Altered(f"It asks for more {name} than a {log.kind} makes.")
+            raise Altered(f"The record has more {name} entries than a {log.kind} makes.")
         return reduction(log, parents, params)
 
     return {name: reduce}

@@ -141,7 +141,7 @@ class Record:
         if entry.blobs and entry.role != "observation":
             return "has blobs, which only an observation may"
         if entry.params is not None and entry.role not in ("reduction", "claim"):
-            return "has parameters, which only a reduction or a claim may"
+            return "has parameters, which only a computed entry or a claim may"
         # An entry cannot hold the hash of a later one, so a parent that exists came first.
         if any(self._index.position(parent) is None for parent in entry.parents):
             return "names a parent that is not in the log"
@@ -151,7 +151,7 @@ class Record:
         if extra := self._archive.blob_hashes - named:
             raise Altered("extra-member", f"The record has a member that nobody signed: {BLOBS}{min(extra)}.")
         for done, hash in enumerate(sorted(named)):
-            progress("Checking the blobs", done, len(named))
+            progress("Checking the record's data", done, len(named))
             self._archive.blob(hash)
 
 

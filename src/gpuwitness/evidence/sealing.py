@@ -68,7 +68,9 @@ def seal_leftover(journal: str | os.PathLike[str], out: Path | None = None) -> R
             f"Cannot seal {folder} ({error.strerror}: {error.filename}); mend that and try again.",
         ) from None
     run = "a finished run" if sealed.complete else "a run that was cut short"
-    message = f"Sealed {sealed.entries} entries of {run}. This is no verdict on it: use `gpuwitness verify`."
+    message = (
+        f"Sealed {sealed.entries} entries of {run}. For its verdict, run `gpuwitness verify` on the record."
+    )
     findings = [Finding("sealed", message)]
     if sealed.kept_journal:
         message = f"{folder} is damaged past those entries, so it was kept."
@@ -81,7 +83,8 @@ def seal(folder: Path, out: Path, key: Ed25519PrivateKey) -> Sealed:
     refuse_to_replace(out)
     if out.resolve().is_relative_to(folder.resolve()):
         raise WitnessError(
-            "cannot-seal", f"{out} is inside the journal, which goes; name another with --out."
+            "cannot-seal",
+            f"{out} is inside the journal folder, which sealing deletes; name another file with --out.",
         )
     signed, signer = checkpoint.check(read_bounded(folder / CHECKPOINT, limits.CHECKPOINT_BYTES))
     # Otherwise sealing a folder that someone sent would put this user's name to their observations.

@@ -209,7 +209,7 @@ class _Dialogue:
 def last_words(errors: str, output: str = "", private: Sequence[str] = ()) -> str:
     lines = (errors.strip() or output.strip()).splitlines()
     if not lines:
-        return "it ended without a word"
+        return "it ended with no output"
     return printable(_without_arguments(without_home(lines[-1]), private), 160).rstrip(".")
 
 

@@ -28,7 +28,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 def test_a_soak_counts_its_checks_and_plots_the_card():
     ran = command("bench", "sim:honest", "--soak", "31 s", "--out", "soak.gwr")
     assert ran.code == 0
-    assert all(word in ran.out for word in ("(simulated)", "Heat", "Power", "Clock", "█"))
+    assert all(word in ran.out for word in ("(simulated)", "Temperature", "Power", "Clock", "█"))
     again = command("verify", "soak.gwr", "--allow-simulated", "--json").json
     soak, claims = again["cards"][0]["soak"], {each["name"]: each["value"] for each in again["claims"]}
     times_s = [sample["time_s"] for sample in soak["samples"]]
@@ -83,7 +83,7 @@ def test_a_cpu_says_how_much_of_a_large_output_it_rebuilt(run, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (("cpu",), "name one with --from"),
+        (("cpu",), "name that record with --from"),
         (("sim:honest", "--soak", "soon"), "such as 90s"),
         (("sim:honest", "--soak", "1m", "--from", "x"), "not both"),
         (("sim:honest", "--from", "absent.gwr"), "absent.gwr"),

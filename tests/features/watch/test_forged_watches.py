@@ -79,7 +79,7 @@ def test_one_designs_products_do_not_pass_for_anothers(forge):
         return {"cards": [value["cards"][0] | {"name": "NVIDIA A100-SXM4-80GB", "capability": [8, 0]}]}
 
     verdict, said = forge("gemm", edit("inventory", as_a100))
-    assert (verdict, "not held to the design that it claims" in said) == ("inconclusive", True)
+    assert (verdict, "not checked against the arithmetic of the model" in said) == ("inconclusive", True)
 
 
 def each_attempt(change):

@@ -36,9 +36,11 @@ def bench(
     thresholds, on_cpu = load_policy(policy), target.strip().lower() == CPU
     soak_s = 0 if soak is None else parse_duration(soak, "--soak", limits.SOAK_S)
     if soak_s and source is not None:
-        raise WitnessError("bad-usage", "A soak rebuilds nothing; give --soak or --from, not both.")
+        raise WitnessError("bad-usage", "Give --soak or --from, not both.")
     if on_cpu and source is None:
-        raise WitnessError("bad-usage", "A CPU can only rebuild a card's benchmark; name one with --from.")
+        raise WitnessError(
+            "bad-usage", "The target cpu can only redo a card's benchmark; name that record with --from."
+        )
     earlier = None if source is None else load_source(source, Trust.of(key), progress)
     if on_cpu and earlier:
         return benching.rebuild_on_cpu(earlier, thresholds, out, progress)

@@ -13,13 +13,16 @@ def bench(
     target: output.Target = "local",
     soak: Annotated[
         str | None,
-        typer.Option(help="Instead, check a steady load for this long, such as 10m.", metavar="DURATION"),
+        typer.Option(
+            help="In place of the benchmark, check outputs under a steady load for this long, such as 10m.",
+            metavar="DURATION",
+        ),
     ] = None,
     source: Annotated[
         Path | None,
         typer.Option(
             "--from",
-            help="Rebuild this benchmark's outputs. The target may then be cpu.",
+            help="Redo an earlier benchmark, and compare the outputs. The target may then be cpu.",
             metavar="RECORD",
             readable=False,
         ),

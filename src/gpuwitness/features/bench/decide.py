@@ -91,10 +91,10 @@ class _Card:
     def table(self, request: Request, evidence: list[Evidence]) -> BenchCard:
         by_workload = {each.output.workload: each for each in evidence}
         if len(by_workload) < len(evidence):
-            raise Altered(f"It measures one thing twice on card {self._index}.")
+            raise Altered(f"The record measures one thing twice on card {self._index}.")
         due = [each for each in request.workloads if plan.can_run(self._card, each)]
         if not due:
-            self._found += self._unproven("table")
+            self._found += self._unproven("benchmark")
         for workload in due:
             if workload not in by_workload:
                 self._found += self._unproven(plan.name_of(workload))
@@ -189,8 +189,10 @@ class _Card:
         )
         if repair.verdict is Verdict.PASS:
             message = (
-                f"The {coarse.name} is as its design gives, but coarser than the policy allows "
-                f"({coarse.guards[0].residual:.1e}). Its repair is not ({repair.guards[0].residual:.1e})."
+                f"The {coarse.name} has a rounding error of {coarse.guards[0].residual:.1e}, which is normal "
+                "for this "
+                "card but more than the policy allows. "
+                f"Redone in bf16 ('repaired'), it has {repair.guards[0].residual:.1e}."
             )
             found = [Finding("repaired", message)]
         return replace(coarse, transcript=steps, verdict=verdict_of(found)), found
@@ -206,7 +208,7 @@ class _Card:
         if not plan.can_run(self._card, workload) or evidence.output.design != plan.design_for(
             self._card, workload
         ):
-            message = f"The {name} was held to another design than this card's."
+            message = f"The {name} was checked against another card's arithmetic, not this one's."
             yield Finding("other-design", message, Verdict.INCONCLUSIVE)
 
     def _bits_are_known(self, evidence: Evidence) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpuwitness.core.text import counted
 from gpuwitness.core.verdict import Finding, Verdict
 from gpuwitness.features.bench import exact, plan
 from gpuwitness.features.bench.gather import Trace
@@ -49,10 +50,13 @@ def findings(judged: Sequence[Judged], pair: str) -> Iterator[Finding]:
         message = f"{pair} have no output that can be compared."
         yield Finding("nothing-to-compare", message, Verdict.INCONCLUSIVE)
     elif same:
-        rest = f" The bits of {apart} cannot be compared: they have other inputs, designs or no fixed order."
+        rest = (
+            f" {counted(apart, 'output')} cannot be compared bit for bit: the inputs or the cards' "
+            "arithmetic differ, or the order of adding is not fixed."
+        )
         partly = sum(difference.bits == "same" and difference.share < 1 for difference, _ in judged)
         part = f", {partly} of them compared only in part" * bool(partly)
-        message = f"{pair} agree to the bit in {same} outputs{part}." + rest * bool(apart)
+        message = f"{pair} agree to the bit in {counted(same, 'output')}{part}." + rest * bool(apart)
         yield Finding("outputs-agree", message)
 
 

@@ -68,7 +68,7 @@ def gather(log: Log) -> list[Evidence]:
     for name in ("freivalds/1", "checksums/1"):
         for evidence, residuals in each(name, freivalds.Residuals):
             if evidence.residuals:
-                raise Altered("It probes one output twice.")
+                raise Altered("The record probes one output twice.")
             evidence.residuals = residuals
     for evidence, summary in each("summary/1", Summary) + each("summary/2", Summary):
         evidence.summary = summary
@@ -81,7 +81,7 @@ def _outputs(log: Log) -> dict[str, Evidence]:
     outputs = [(entry, *output_in(log, entry)) for entry in log.entries("output")]
     cards = only(log, "inventory").read(Inventory).cards if outputs else ()
     if any(output.card >= len(cards) for _, output, _ in outputs):
-        raise Altered("It has an output of a card that the host did not list.")
+        raise Altered("The record has an output of a card that the host did not list.")
     return {
         entry.hash: Evidence(output, bands, plan.is_measured(cards[output.card], output.workload))
         for entry, output, bands in outputs
@@ -96,7 +96,7 @@ def _hold_to_one_check_each(log: Log, found: dict[str, Evidence]) -> None:
         for entry in log.entries(name):
             place = entry.parents[0], entry.read(Bands).first if name == "bands" else None
             if checks[entry.hash] > 1 or place in seen:
-                raise Altered("It counts the same part of an output twice.")
+                raise Altered("The record counts the same part of an output twice.")
             seen.add(place)
             found[entry.parents[0]].all_checked &= entry.hash in checks
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpuwitness.core.text import counted
 from gpuwitness.core.verdict import Finding, Label, Verdict
 from gpuwitness.features.bench import exact, freivalds
 from gpuwitness.features.bench.results import Fault, Guard, Step
@@ -16,16 +17,19 @@ def confirms_the_design(checked: exact.Checked) -> bool:
 
 def of_bits(name: str, checked: exact.Checked, bits_are_known: bool) -> Iterator[Finding]:
     if not checked.committed:
-        message = f"What the host showed of the {name} is not what it first answered: a fault or a lie."
+        message = f"The samples of the {name} do not match the host's first answer: a fault or a lie."
         yield Finding("bad-proof", message, Verdict.FAIL)
     if not checked.wrong:
         return
-    count = f"{checked.wrong:,} element{'s' * (checked.wrong > 1)}"
+    count = counted(checked.wrong, "element")
     if checked.far or bits_are_known:
         message = f"The {name} has {count} wrong, as the CPU confirms: {_place(checked.faults[0])}."
         yield Finding("wrong-answer", message, Verdict.FAIL)
     else:
-        message = f"The {name} has {count} close to the CPU's, but not the same; it may add in another way."
+        message = (
+            f"The {name} has {count} close to the CPU's, but not the same. "
+            "The card or its library may add in another way; `gpuwitness probe` shows how."
+        )
         yield Finding("near-miss", message, Verdict.INCONCLUSIVE)
 
 
@@ -35,12 +39,12 @@ def of_residuals(name: str, residuals: freivalds.Residuals, cap: float, far: flo
         said = f"The {name} has a residual of {each.residual:.1e} in its {guard}"
         decision = freivalds.decision({guard: each}, cap)
         if decision == "wrong":
-            message = f"{said}, where rounding explains {each.tolerance(float('inf')):.1e}."
+            message = f"{said}, where rounding explains at most {each.tolerance(float('inf')):.1e}."
             yield Finding(
                 "large-residual", message, Verdict.FAIL if each.residual > far else Verdict.INCONCLUSIVE
             )
         elif decision == "too coarse":
-            message = f"{said}. Rounding explains that, but the policy allows {cap:.1e}."
+            message = f"{said}. Rounding explains that, but the policy allows only {cap:.1e}."
             yield Finding("too-coarse", message, Verdict.INCONCLUSIVE)
 
 
@@ -73,4 +77,4 @@ def transcript(
 def _place(fault: Fault) -> str:
     bits = f"bit {fault.bits[0]}" if len(fault.bits) == 1 else f"{len(fault.bits)} bits"
     run = f" of run {fault.run:,}" if fault.run else ""
-    return f"{bits} at row {fault.row}, column {fault.column}{run} (0x{fault.found} for 0x{fault.expected})"
+    return f"{bits} at row {fault.row}, column {fault.column}{run} (0x{fault.found}, not 0x{fault.expected})"

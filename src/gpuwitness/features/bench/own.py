@@ -171,7 +171,7 @@ def _rate(log: Log, parents: Sequence[Entry], params: Any) -> float:
 def _decide(log: Log, policy: Policy) -> OwnResult:
     entries = list(log.entries("witness/1"))
     if [entry.parents for entry in entries] != [(entry.hash,) for entry in log.entries("product")]:
-        raise Altered("Not every product in it was witnessed, once.")
+        raise Altered("Not every product in the record was checked exactly once.")
     rates = {log.entry(entry.parents[0]).parents: entry.read(float) for entry in log.entries("rate/1")}
     measurements, findings = [], []
     for entry in entries:
@@ -179,7 +179,13 @@ def _decide(log: Log, policy: Policy) -> OwnResult:
         measurements.append(msgspec.structs.replace(measurement, rate=rates.get(entry.parents)))
         findings += found
     if not entries:
-        findings.append(Finding("unproven", "No product was witnessed.", Verdict.INCONCLUSIVE))
+        findings.append(
+            Finding(
+                "unproven",
+                "No product was checked; call `product` on the Witness before it closes.",
+                Verdict.INCONCLUSIVE,
+            )
+        )
     return OwnResult(verdict=verdict_of(findings), findings=tuple(findings), measurements=tuple(measurements))
 
 

@@ -87,4 +87,7 @@ def _faults(where: str, faults: Sequence[Fault]) -> Iterator[Section]:
         for each in faults
     )
     if faults:
-        yield Section(f"Wrong elements in {where}", table=table(("Place", "Bits", "Found", "Right"), rows))
+        yield Section(
+            f"Wrong elements in {where}",
+            table=table(("Row, column", "Wrong bits", "Found", "Expected"), rows),
+        )

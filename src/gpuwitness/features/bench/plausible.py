@@ -34,7 +34,11 @@ def unplanned(log: Log, request: Request) -> Iterator[Finding]:
         or (request.soak_s and len({(each.card, each.workload) for each in made}) < len(made))
         or any(entry.read(Opening).draws < size.draws for entry in log.entries("opening"))
     ):
-        yield Finding("unplanned", "This is not the work that `bench` asks for.", Verdict.INCONCLUSIVE)
+        yield Finding(
+            "unplanned",
+            "The record holds other work than `bench` asks for; run `gpuwitness bench` again.",
+            Verdict.INCONCLUSIVE,
+        )
 
 
 def _shapes(workloads: Iterable[Workload]) -> set[Workload]:
@@ -49,7 +53,10 @@ def impossible_rate(name: str, card: Card, workload: Workload, rate: float) -> I
     model = catalog.identify(card.name, card.memory_mib)
     most = _peak(model, workload) if model else _NEWER * max(_peak(m, workload) for m in catalog.models())
     if rate > _BEYOND * most:
-        message = f"The host reports {rate:,.0f} {plan.unit_of(workload)[0]} in the {name}; no such card can."
+        message = (
+            f"The host reports {rate:,.0f} {plan.unit_of(workload)[0]} in the {name}; "
+            "no such card is that fast."
+        )
         yield Finding("impossible-rate", message, Verdict.INCONCLUSIVE)
 
 

@@ -69,7 +69,8 @@ def run_bench(
 ) -> BenchResult:
     if source and source.simulated != session.simulated:
         raise WitnessError(
-            "bad-source", "A simulated record is rebuilt on a simulated host, and a real one on a real host."
+            "bad-source",
+            "With --from, a simulated record needs a simulated host, and a real record a real host.",
         )
     size = size or (plan.SMALL if session.simulated else plan.REAL)
     workloads = (

@@ -28,10 +28,16 @@ def load_source(path: str | PathLike[str], trust: Trust, progress: Progress = si
 def compare_benchmarks(first: Record, second: Record, trust: Trust) -> Differential:
     """Verifies both, and sets each card of the second beside the first card of the first."""
     if first.simulated != second.simulated:
-        raise WitnessError("not-comparable", "One record is simulated and the other is not.")
+        raise WitnessError(
+            "not-comparable", "One record is simulated and the other is not; give two of a kind."
+        )
     (one, firsts), (other, seconds) = _verified(first, trust), _verified(second, trust)
     findings = [
-        Finding("own-verdict", f"By itself, {each.record} gets '{verdict}'; verify says why.", verdict)
+        Finding(
+            "own-verdict",
+            f"By itself, {each.record} gets '{verdict}'; `gpuwitness verify` says why.",
+            verdict,
+        )
         for each in (one, other)
         if (verdict := each.verdict if each.signer and each.signer.trusted else each.recorded_verdict)
         and verdict is not Verdict.PASS

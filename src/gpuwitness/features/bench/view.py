@@ -21,12 +21,17 @@ from gpuwitness.views.terminal import badge, details
 _CURVES = {
     "tflops": "TFLOP/s",
     "sm_clock_mhz": "Clock, MHz",
-    "temperature_c": "Heat, C",
+    "temperature_c": "Temperature, C",
     "power_w": "Power, W",
 }
 _LEVELS = "▁▂▃▄▅▆▇█"
 _CURVE_CHARS = 40
-_WHO_SAYS = "Rates, classes and a card's residuals rest on the host's word. The CPU redid the exact elements."
+_WHO_SAYS = (
+    "Repeats: bit-stable if every run gave the same bits, otherwise bounded.\n"
+    "Exact: the elements that the CPU recomputed and found equal.\n"
+    "Residual: the output's relative error.\n"
+    "Rates, repeats and a card's residuals rest on the host's word."
+)
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -54,7 +59,7 @@ def _measurements(measurements: Iterable[Measurement]) -> Table:
         )
         for each in measurements
     ]
-    return _table(("", "Rate", "Class", "Exact", "Residual", ""), rows)
+    return _table(("", "Rate", "Repeats", "Exact", "Residual", ""), rows)
 
 
 def _curve(values: Sequence[float]) -> str:
@@ -95,7 +100,7 @@ def _differences(differences: Iterable[Difference]) -> Table:
         change = second / first - 1 if first and second else None
         return each.name, _number(each.card, "d"), each.bits + part, residuals, _number(change, "+.1%")
 
-    return _table(("", "Card", "Bits", "Residuals", "Rate"), map(row, differences))
+    return _table(("", "Card", "Bits", "Residuals", "Rate change"), map(row, differences))
 
 
 @details.register

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.text import counted
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.evidence.record import open_record
 from gpuwitness.features.identity import matching, population
@@ -29,8 +30,8 @@ def list_cards(simulated: bool) -> CardsResult:
     with open_store(simulated) as store:
         if cards := store.cards():
             return _result(simulated, cards)
-    apart = "" if simulated else " Simulated ones are kept apart, under --simulated."
-    message = f"No card is enrolled; `gpuwitness identify` reads some.{apart}"
+    apart = "" if simulated else " For simulated cards, add --simulated."
+    message = f"No card is enrolled; `gpuwitness identify` enrols a host's cards.{apart}"
     return _result(simulated, (), Finding("no-cards", message))
 
 
@@ -46,7 +47,7 @@ def forget(cards: Sequence[str], simulated: bool) -> CardsResult:
         found = list(dict.fromkeys(map(store.find, cards)))
         for card in found:
             store.forget(card.id)
-    return _result(simulated, found, Finding("forgotten", f"Forgot {_count(len(found), 'card')}."))
+    return _result(simulated, found, Finding("forgotten", f"Forgot {counted(len(found), 'card')}."))
 
 
 def enroll(path: Path, only: int | None, card_name: str | None) -> CardsResult:
@@ -74,7 +75,10 @@ def enroll(path: Path, only: int | None, card_name: str | None) -> CardsResult:
             if card_name is not None:
                 store.rename(card_id, card_name)
             if identity.reason:
-                message = f"The matcher cannot tell, so it is card {card_id} on your word."
+                message = (
+                    "Its reading does not show which card it is. "
+                    f"It is enrolled as card {card_id}, on your word."
+                )
                 findings.append(Finding("on-trust", message, card=card))
             ids.append(card_id)
         return _result(simulated, [store.find(card_id) for card_id in dict.fromkeys(ids)], *findings)
@@ -88,21 +92,27 @@ def export(path: Path, simulated: bool) -> CardsResult:
     with open_store(simulated) as store:
         write_new(path, (each.line() for each in store.labelled()))
         cards = store.cards()
-    return _result(simulated, cards, Finding("exported", f"Wrote {_count(len(cards), 'card')} to {path}."))
+    return _result(simulated, cards, Finding("exported", f"Wrote {counted(len(cards), 'card')} to {path}."))
 
 
 def import_file(path: Path) -> CardsResult:
     """All of the file or none of it. A card that has a name keeps it."""
     lines = population.read_file(path)
     if (first := next(lines, None)) is None:
-        raise WitnessError("bad-cards", f"{path} holds no reading.")
+        raise WitnessError(
+            "bad-cards", f"{path} holds no reading; give a file that `gpuwitness cards export` wrote."
+        )
     simulated, findings = first.reading.simulated, []
     names: dict[str, str | None] = {}
     with open_store(simulated) as store:
         for each in itertools.chain([first], lines):
             store.add(each.card, each.reading)
             if (owner := store.owner(each.reading)) != each.card:
-                why = f"card {owner} has it already" if owner else f"a card keeps {KEPT_READINGS}"
+                why = (
+                    f"card {owner} has it already"
+                    if owner
+                    else f"a card keeps at most {KEPT_READINGS} readings"
+                )
                 message = f"Reading {each.reading.id} of card {each.card} was left out: {why}."
                 findings.append(Finding("left-out", message))
             names[each.card] = each.name or names.get(each.card)
@@ -113,7 +123,3 @@ def import_file(path: Path) -> CardsResult:
                 except WitnessError as error:
                     findings.append(Finding("unnamed", f"Card {card.id} has no name: {error.message}"))
         return _result(simulated, [card for card in store.cards() if card.id in names], *findings)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

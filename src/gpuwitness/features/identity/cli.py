@@ -15,7 +15,7 @@ def identify(
     simulate: output.Simulate = None,
     as_json: output.Json = False,
 ) -> None:
-    """Say, from their silicon, which of a host's cards you have seen before."""
+    """Recognise, by their silicon, cards that you have seen before."""
     output.run(
         lambda progress: gpuwitness.identify(
             target, out=out, python=python, simulate=simulate, progress=progress
@@ -28,7 +28,7 @@ def leaks(
     targets: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Hosts, as for check; by default local. Identifying takes three cards of a model."
+            help="Hosts, as for check; by default local. To tell cards apart, it needs three of one model."
         ),
     ] = None,
     out: output.Out = None,
@@ -36,7 +36,7 @@ def leaks(
     simulate: output.Simulate = None,
     as_json: output.Json = False,
 ) -> None:
-    """Find which stock PyTorch operators give a card away."""
+    """Find the PyTorch operators whose outputs identify a card."""
     output.run(
         lambda progress: gpuwitness.leaks(
             *targets or (), out=out, python=python, simulate=simulate, progress=progress

@@ -9,7 +9,9 @@ from gpuwitness.views import output
 
 app = typer.Typer(help="Manage the cards that you have seen.", no_args_is_help=True, rich_markup_mode=None)
 
-Simulated = Annotated[bool, typer.Option("--simulated", help="The simulated cards, which are kept apart.")]
+Simulated = Annotated[
+    bool, typer.Option("--simulated", help="Use the simulated cards, which are stored separately.")
+]
 
 
 @app.command("list")
@@ -25,11 +27,14 @@ def enroll(
     record: Annotated[Path, typer.Argument(help="A record of identify or check.")],
     card: Annotated[int | None, typer.Option(help="Only this card of the record.", metavar="INDEX")] = None,
     name: Annotated[
-        str | None, typer.Option(help="Its name. An enrolled card's name adds to that card.")
+        str | None,
+        typer.Option(
+            help="A name for the card. If an enrolled card has it, the reading is added to that card."
+        ),
     ] = None,
     as_json: output.Json = False,
 ) -> None:
-    """Enrol a record's readings, on your word where the matcher cannot tell."""
+    """Enrol a record's cards, even those that got 'cannot tell'."""
     from gpuwitness.features.identity import cards
 
     output.run(lambda _: cards.enroll(record, card, name), as_json)
@@ -62,7 +67,7 @@ def forget(
 
 @app.command()
 def export(file: Path, simulated: Simulated = False, as_json: output.Json = False) -> None:
-    """Write every reading to a new file."""
+    """Write your cards and their readings to a new file."""
     from gpuwitness.features.identity import cards
 
     output.run(lambda _: cards.export(file, simulated), as_json)
@@ -79,15 +84,20 @@ def import_(file: Path, as_json: output.Json = False) -> None:
 @app.command()
 def evaluate(
     files: Annotated[
-        list[Path] | None, typer.Argument(help="Labelled readings. By default, the shipped population.")
+        list[Path] | None,
+        typer.Argument(
+            help="Readings, as `cards export` writes them. By default, those that come with gpuwitness."
+        ),
     ] = None,
-    picture: Annotated[Path | None, typer.Option(help="Draw the similarity matrix.", metavar="FILE")] = None,
+    picture: Annotated[
+        Path | None, typer.Option(help="Draw the similarity matrix in this image file.", metavar="FILE")
+    ] = None,
     simulated: Annotated[
-        bool, typer.Option("--simulated", help="Modelled dies, where no file is given.")
+        bool, typer.Option("--simulated", help="With no file, use simulated cards.")
     ] = False,
     as_json: output.Json = False,
 ) -> None:
-    """Measure the matcher on labelled readings, with no GPU."""
+    """Measure how well cards are told apart, with no GPU."""
     from gpuwitness.features.identity.evaluate import evaluate_files
 
     output.run(lambda _: evaluate_files(files or (), simulated, picture), as_json)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.features.identity import matching, population, statistics
 from gpuwitness.features.identity.new_file import write_new
@@ -84,13 +84,14 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
         distinct[each.card, each.reading.id] = each.reading
         if len(distinct) > limits.EVALUATED_READINGS:
             raise WitnessError(
-                "too-large", f"At most {limits.EVALUATED_READINGS} readings are scored at once."
+                "too-large", f"At most {limits.EVALUATED_READINGS} readings are scored at once; give fewer."
             )
     findings, scored = [], []
     if flawed := sum(bool(matching.flaw(reading)) for reading in distinct.values()):
         findings.append(
             Finding(
-                "left-out", f"{flawed} readings of busy cards or other versions of the probe are left out."
+                "left-out",
+                f"Left out {counted(flawed, 'reading')} of busy cards or other versions of the probe.",
             )
         )
     for alike in matching.by_series(distinct):
@@ -103,7 +104,7 @@ def evaluate(labelled: Iterable[Labelled], picture: Path | None = None) -> Evalu
             message = (
                 f"Scoring '{_title(next(iter(alike.values())))}' needs {matching.FEWEST_CARDS} "
                 f"different cards, each read twice or more; "
-                f"of the {len(counts)} here, {len(set(cards))} are read so."
+                f"{len(set(cards))} of the {len(counts)} here had that."
             )
             findings.append(Finding("left-out", message))
     if scored:
@@ -227,7 +228,7 @@ def _judge(result: Evaluation, counts: list[int], any_readings: bool) -> Iterato
         has = (
             f"{result.cards} could be scored, {max(counts, default=0)} of one model"
             if any_readings
-            else "this population is empty, so no accuracy is known for this probe"
+            else "there are no readings, so no accuracy is known for this probe"
         )
         message = (
             f"A verdict needs {_CARDS} cards, {_OF_ONE_MODEL} of one model, each read twice or more; {has}."
@@ -241,7 +242,7 @@ def _judge(result: Evaluation, counts: list[int], any_readings: bool) -> Iterato
         if figure is not None and figure < least:
             yield Finding("below-target", f"The {what} is {figure:.4f}, under {least}.", Verdict.DEGRADED)
     if result.false_matches:
-        message = f"{result.false_matches} readings were taken for another card's."
+        message = f"{counted(result.false_matches, 'reading')} matched the wrong card."
         yield Finding("false-match", message, Verdict.DEGRADED)
 
 
@@ -252,7 +253,7 @@ def _draw(scored: list[_Scored], path: Path) -> None:
         raise WitnessError("no-plots", "A picture needs matplotlib: `pip install matplotlib`.") from None
     figure = Figure((6 * len(scored), 5), layout="constrained")
     for axes, each in zip(figure.subplots(1, len(scored), squeeze=False)[0], scored, strict=True):
-        figure.colorbar(axes.imshow(each.scores["fused"], vmin=0, vmax=1), label="Fused score")
+        figure.colorbar(axes.imshow(each.scores["fused"], vmin=0, vmax=1), label="Combined score")
         axes.set_title(each.model, parse_math=False)
         axes.set(xlabel="Reading, in the order of cards", ylabel="Reading")
     picture = io.BytesIO()

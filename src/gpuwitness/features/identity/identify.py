@@ -103,8 +103,9 @@ def _caveats(cards: tuple[IdentifiedCard, ...]) -> Iterator[Finding]:
         message = "Too few cards of this model have been read to know how often a match is wrong."
     else:
         message = (
-            f"Among the reference cards, under {max(filter(None, bounds), default=0):.0%} would be taken for "
-            "another (95% confidence). Among more cards, more may."
+            "Among gpuwitness's reference cards, under "
+            f"{max(filter(None, bounds), default=0):.0%} would be mistaken for "
+            "another (95% confidence). With more cards enrolled, that share may be higher."
         )
     yield Finding("error-rate", message)
     yield Finding("not-authentication", "This is not authentication: a host can replay a reading.")

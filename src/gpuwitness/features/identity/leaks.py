@@ -96,7 +96,9 @@ def leaks(
         journal = stack.enter_context(Journal(out, LEAKS, simulated=sessions[0].simulated))
         cards = [(session, *card) for session in sessions for card in _prepare(session)]
         if len(cards) > limits.HOST_CARDS:
-            raise WitnessError("too-large", f"At most {limits.HOST_CARDS} cards are compared at once.")
+            raise WitnessError(
+                "too-large", f"At most {limits.HOST_CARDS} cards are compared at once; give fewer hosts."
+            )
         for number, (session, index, series) in enumerate(cards):
             progress(f"Running the operators on card {number}", number, len(cards))
             for run, signature in _runs(session, index, number, series):
@@ -154,7 +156,7 @@ def decide(log: Log, policy: Policy) -> LeaksResult:
             continue
         runs[run.operator, run.deterministic].append((run, entry.blobs[0]))
         if len(runs[run.operator, run.deterministic]) > len(_PADS_MIB) * limits.HOST_CARDS:
-            raise Altered("It has more runs than `leaks` makes.")
+            raise Altered("The record has more runs than `leaks` makes.")
     operators = []
     for name in OPERATORS:
         stock, fixed = (_mode(log, runs[name, deterministic]) for deterministic in (False, True))
@@ -213,15 +215,16 @@ def _what_was_shown(operators: list[Operator], simulated: bool) -> Iterator[Find
     if simulated:
         yield Finding("on-a-cpu", "The operators ran on a CPU, which says nothing of what they do on a card.")
     messages = {
-        "identifies": "In their outputs, cards were told apart across allocations: {}.",
-        "not-identified": "These vary, but did not tell the cards apart: {}.",
-        "varies": f"These vary, but it takes {FEWEST_CARDS} like cards to show whether they identify: {{}}.",
+        "identifies": "These operators' outputs identify the card, across memory allocations: {}.",
+        "not-identified": "These operators vary between runs, but did not tell the cards apart: {}.",
+        "varies": "These operators vary between runs: {}. To learn whether that identifies a card, "
+        f"give {FEWEST_CARDS} cards of one model and PyTorch version.",
     }
     for shown, message in messages.items():
         if names := [each.name for each in operators if each.stock.shown == shown]:
             yield Finding(shown, message.format(", ".join(names)))
     if names := [each.name for each in operators if each.deterministic.shown in messages]:
-        yield Finding("still-varies", f"These vary in deterministic mode too: {', '.join(names)}.")
+        yield Finding("still-varies", f"These operators vary in deterministic mode too: {', '.join(names)}.")
 
 
 LEAKS = Kind("leaks", {"run": Label.REPORTED}, {}, decide)

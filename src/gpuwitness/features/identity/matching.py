@@ -32,7 +32,7 @@ NARROW_REACH = 0.12
 _LOST_CYCLES = READOUTS.index("lost_cycles")
 SAME = 0.92
 NEW = 0.84
-SCORE_SCALE = f"1 is equal, {SAME} or more the same die, {NEW} or less another"
+SCORE_SCALE = f"1 means equal readings, {SAME} or more the same die, {NEW} or less another"
 FEWEST_CARDS = 4
 SCALE_CARDS = 64
 # A process that computes takes about half, and a display should take a few hundredths.
@@ -170,7 +170,10 @@ def first_alike(traits: Floats, scale: Scale) -> list[int]:
 def flaw(reading: Reading) -> str | None:
     """Why a reading can be compared with nothing."""
     if reading.probe != READING_VERSION:
-        return f"It was read by version {reading.probe} of the probe, and this is version {READING_VERSION}."
+        return (
+            f"It was read by version {reading.probe} of the probe, and this is version {READING_VERSION}. "
+            "Read it again with `gpuwitness identify`."
+        )
     if reading.paused > MOST_PAUSED:
         return f"The card is busy: other work took {reading.paused:.0%} of its time. Read it when it is idle."
     return None

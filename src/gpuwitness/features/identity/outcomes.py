@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from gpuwitness.core import limits
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.core.verdict import Finding, Label, Verdict
 from gpuwitness.evidence.entries import Altered, Entry
 from gpuwitness.evidence.kinds import Log
@@ -212,7 +212,7 @@ def decide_identities(
 def _entries(log: Log, name: str) -> Iterator[Entry]:
     for count, entry in enumerate(log.entries(name)):
         if count == limits.HOST_CARDS:
-            raise Altered(f"It has more entries named {name} than a host has cards.")
+            raise Altered(f"The record has more entries named {name} than a host has cards.")
         yield entry
 
 
@@ -225,7 +225,9 @@ def _duplicates(identities: Mapping[int, Identity], verdict: Verdict) -> Iterato
         message = f"Cards {listed([first, *rest])} read as one die."
         if verdict is not Verdict.PASS and identities[first].shared_floor_plan:
             # Only the clocks part such cards, and two honest ones have come near.
-            message += " Chips with the same units off can read alike; `gpuwitness check` settles it."
+            message += (
+                " Chips with the same units switched off can read alike; `gpuwitness check` settles it."
+            )
             yield Finding("one-die", message, Verdict.INCONCLUSIVE)
         else:
             yield Finding("one-die", message, verdict)
@@ -240,17 +242,16 @@ def _swaps(identities: Mapping[int, Identity], before: Sequence[Named]) -> Itera
     if came and len(gone) > untold:
         message = (
             f"The last reading of this target found {listed(gone)}, now gone; "
-            f"it did not find {cards_at(came)}."
+            f"it did not find what is now {cards_at(came)}."
         )
         if any(identities[card].shared_floor_plan for card in came):
             message += (
-                " Heat can make a card read as new where, as here, other chips have the same units off."
+                " Heat can make a card read as new where, as here, "
+                "other chips have the same units switched off."
             )
         yield Finding("swapped", message)
     elif identities and before and len(before) != (now := len(present - {None}) + untold):
-        message = (
-            f"The last reading of this target found {len(before)} card{'s' * (len(before) > 1)}, not {now}."
-        )
+        message = f"The last reading of this target found {counted(len(before), 'card')}, not {now}."
         if len(before) < now:
             yield Finding("more-cards", message)
         else:

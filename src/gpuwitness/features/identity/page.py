@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpuwitness.core.text import counted
 from gpuwitness.evidence.record import Record
 from gpuwitness.features.identity.identify import IdentifyResult
 from gpuwitness.features.identity.leaks import LeaksResult
@@ -29,6 +30,6 @@ def identify_sections(result: IdentifyResult, record: Record) -> Iterator[Sectio
 def leaks_sections(result: LeaksResult, record: Record) -> Iterator[Section]:
     rows = ((each.name, each.stock.shown, each.deterministic.shown) for each in result.operators)
     yield Section(
-        f"What each operator's output shows of {result.cards} cards",
-        table=table(("", "Stock", "Deterministic"), rows),
+        f"What each operator's output shows of {counted(result.cards, 'card')}",
+        table=table(("", "Default", "Deterministic"), rows),
     )

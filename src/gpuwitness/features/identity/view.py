@@ -17,9 +17,21 @@ from gpuwitness.features.identity.store import Enrolled
 from gpuwitness.views.terminal import details
 from gpuwitness.workloads.die.layout import READING_VERSION
 
+_READOUTS = {
+    "numbers_only": "block order",
+    "per_sm": "SM order",
+    "floor_plan": "L2 latency",
+    "lost_cycles": "lost cycles",
+    "fused": "combined",
+}
+
+
+def _readout(name: str) -> str:
+    return _READOUTS.get(name, name)
+
 
 def _table(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for title in titles:
         table.add_column(title, overflow="fold")
     for row in rows:
@@ -32,10 +44,12 @@ def _(result: IdentifyResult) -> Iterator[RenderableType]:
     for card in result.cards:
         yield Text(f"\nCard {card.index}: {card.name}: {card.identity.summary}")
         if readouts := card.identity.readouts:
-            each = ", ".join(f"{name.replace('_', ' ')} {score:.2f}" for name, score in readouts.items())
-            yield Text(f"  Against the nearest card: {card.identity.score:.2f} ({each})", "dim")
+            each = ", ".join(f"{_readout(name)} {score:.2f}" for name, score in readouts.items())
+            yield Text(
+                f"  Score against the nearest card: {card.identity.score:.2f}, the mean of\n  {each}", "dim"
+            )
     if any(card.identity.readouts for card in result.cards):
-        yield Text(f"\nOf a score, {SCORE_SCALE}.", "dim")
+        yield Text(f"\nScores: {SCORE_SCALE}.", "dim")
     yield Text()
 
 
@@ -47,7 +61,7 @@ def _model(card: Enrolled) -> str:
 def _(result: CardsResult) -> Iterator[RenderableType]:
     if result.cards:
         rows = ((c.id, c.name, _model(c), c.readings, c.last_seen[:10], c.last_target) for c in result.cards)
-        yield _table(("Id", "Name", "Model", "Readings", "Last seen", "At"), rows)
+        yield _table(("Id", "Name", "Model", "Readings", "Last seen", "Host"), rows)
 
 
 @details.register
@@ -56,18 +70,22 @@ def _(result: Evaluation) -> Iterator[RenderableType]:
         return
     between = "{:.1%} to {:.1%}".format
     rows = [
-        ("Same card, and the right one", f"{result.accuracy:.1%}", between(*result.accuracy_interval)),
-        ("New card, when left out", f"{result.new_card_rate:.1%}", between(*result.new_card_interval)),
+        ("Known card recognised", f"{result.accuracy:.1%}", between(*result.accuracy_interval)),
+        ("Unknown card called new", f"{result.new_card_rate:.1%}", between(*result.new_card_interval)),
         ("False matches", result.false_matches, f"under {result.false_match_bound:.1%} of cards"),
-        ("Permutation p", f"{result.permutation_p:.4f}", ""),
-        *((f"Bits: {model}", bits and round(bits), "") for model, bits in result.capacity_bits.items()),
+        ("p-value, by permutation", f"{result.permutation_p:.4f}", ""),
+        *(
+            (f"Identifying bits: {model}", bits and round(bits), "")
+            for model, bits in result.capacity_bits.items()
+        ),
     ]
     yield _table((f"{result.readings} readings of {result.cards} cards", "", "95% confidence"), rows)
+    yield Text()
     yield _table(
-        ("Readout", "Nearest is right", "AUC", "Equal error rate"),
+        ("Signal", "Nearest is right", "AUC", "Equal error rate"),
         (
             (
-                name.replace("_", " "),
+                _readout(name),
                 f"{each.nearest_right:.1%}",
                 f"{each.auc:.4f}",
                 f"{each.equal_error_rate:.1%}",
@@ -85,7 +103,7 @@ def _(result: LeaksResult) -> Iterator[RenderableType]:
         return f"{mode.shown} ({mode.varied:.1%} of outputs)" if mode.varied else mode.shown
 
     yield _table(
-        ("Operator", "Stock", "Deterministic", "Its cost"),
+        ("Operator", "Default", "Deterministic", "Time ratio"),
         (
             (each.name, said(each.stock), said(each.deterministic), each.cost and f"{each.cost:.1f}x")
             for each in result.operators

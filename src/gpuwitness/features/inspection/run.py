@@ -47,7 +47,7 @@ def inspect(
             variables.Place(0, 1, True, "")
         )  # As the only rank of torchrun's.
         result = process.run(_inspect_here, *given, on_step, protect=True, environment=environment)
-    progress("Running it again, on stock kernels", 0, steps)
+    progress("Running it again, as with --stock", 0, steps)
     stock = process.run(_try_stock, *given, protect=True, environment=environment)
     return msgspec.structs.replace(result, stock=stock)
 
@@ -70,7 +70,9 @@ def _inspect_here(
     if trial.error and trial.error.code == "no-ranks":
         raise trial.error
     if not survey.reached_device and not survey.unsupported:
-        raise trial.error or WitnessError("no-cuda", f"The script {path.name} put nothing on `cuda`.")
+        raise trial.error or WitnessError(
+            "no-cuda", f"The script {path.name} put nothing on `cuda`, so there is nothing to inspect."
+        )
     products = survey.precisions.rows(survey.precisions.products)
     counts: collections.Counter[str] = collections.Counter()
     for row in products:
@@ -89,7 +91,7 @@ def _inspect_here(
     )
     findings = (*_notes(result), *_obstacles(result, trial.error))
     if trial.calls >= limits.INSPECTED_CALLS:
-        message = f"The script was stopped after {trial.calls} calls of a model, with no optimizer in sight."
+        message = f"The script was stopped after {trial.calls} calls of a model with no optimizer step."
         findings += (Finding("stopped", message),)
     return msgspec.structs.replace(result, verdict=verdict_of(findings), findings=findings)
 
@@ -110,19 +112,20 @@ def _notes(result: Inspection) -> Iterator[Finding]:
         yield Finding("draws-differ", f"One seed gives other numbers on other cards, first at {first.line}.")
     if names := sorted({use.operator for use in result.nondeterministic}):
         yield Finding(
-            "not-deterministic", f"Two stock runs on one card may differ, through {', '.join(names)}."
+            "not-deterministic", f"Two ordinary runs on one card may differ, through {', '.join(names)}."
         )
     if result.steps and result.multiply_adds:
         cost = cost_of_products(100 * result.multiply_adds / result.steps)
         yield Finding(
             "replay-cost",
             f"A step has {result.multiply_adds / result.steps:.3g} multiply-adds. "
-            f"Take a replay of 100 steps on this CPU{cost}.",
+            f"A replay of 100 steps would run on this CPU{cost}.",
         )
     elif result.multiply_adds:
         cost = cost_of_products(result.multiply_adds)
         message = (
-            f"What ran has {result.multiply_adds:.3g} multiply-adds. Take a replay of it on this CPU{cost}."
+            f"What ran has {result.multiply_adds:.3g} multiply-adds. "
+            f"A replay of it would run on this CPU{cost}."
         )
         yield Finding("replay-cost", message)
 
@@ -130,10 +133,12 @@ def _notes(result: Inspection) -> Iterator[Finding]:
 def _obstacles(result: Inspection, error: WitnessError | None) -> Iterator[Finding]:
     if names := sorted({use.operator for use in result.unsupported}):
         yield Finding(
-            "unsupported-operator", f"Pinned receipts would stop at {', '.join(names)}.", Verdict.ERROR
+            "unsupported-operator",
+            f"Without --stock, `record` and `predict` would stop at {', '.join(names)}.",
+            Verdict.ERROR,
         )
     if error:
         own = error.code == "script-error"
-        doubt = " The placeholders may be the cause." * own
+        doubt = " The cause may be the placeholder values that `inspect` gives in place of results." * own
         message = f"{error.message}{doubt} Only what ran before that is listed."
         yield Finding(error.code, message, Verdict.INCONCLUSIVE if own else Verdict.ERROR)

@@ -6,11 +6,11 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.features.inspection.result import Draw, Inspection, Share, Use, percent
 from gpuwitness.views.terminal import details
 
-_NEEDS_RECEIPT = "Followed only if `record --stock` finds their order"
+_NEEDS_RECEIPT = "Reproduced only if `record --stock` finds their order of adding on a card"
 
 
 def _section(title: str, rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
@@ -51,7 +51,7 @@ def _use(use: Use) -> tuple[str, ...]:
 
 @details.register
 def _(result: Inspection) -> Iterator[RenderableType]:
-    extent = f"{result.steps} steps" if result.steps else "The operators"
+    extent = counted(result.steps, "step") if result.steps else "The operators"
     yield Text(f"{extent} of {printable(result.script)}, as stock PyTorch would run them on a card.")
     shares = ", ".join(f"{percent(share)} {name}" for name, share in result.precisions.items())
     yield Text(f"\nMultiply-adds: {shares or 'none'}.", "bold")
@@ -62,15 +62,19 @@ def _(result: Inspection) -> Iterator[RenderableType]:
         yield Text("\nPartial sums that may be rounded to 16 bits:", "bold")
         yield from _shares(result.reduced_reductions)
     yield from _section(
-        "Random draws on the card, with the most elements in one",
+        "Random draws on the card, and the largest size of each",
         ((draw.line, draw.operator, f"{draw.most_elements:,}", _cards(draw)) for draw in result.draws),
     )
     yield from _section("Operators that are not deterministic", map(_use, result.nondeterministic))
-    yield from _section("Operators that pinned receipts lack", map(_use, result.unsupported))
+    yield from _section(
+        "Operators that `record` and `predict` do not support without --stock", map(_use, result.unsupported)
+    )
     if stock := result.stock:
-        answer = {True: "can follow", False: "cannot follow", None: "could not be tried on"}[stock.followed]
-        yield Text(f"\nOn stock kernels, a CPU {answer} these steps.", "bold")
+        answer = {True: "can reproduce", False: "cannot reproduce", None: "could not be tried on"}[
+            stock.followed
+        ]
+        yield Text(f"\nWith --stock (PyTorch's own kernels), a CPU {answer} this run.", "bold")
         yield from [Text(printable(stock.cut_short, 500))] if stock.cut_short else ()
-        for title, uses in (("Not followed", stock.unfollowed), (_NEEDS_RECEIPT, stock.needs_receipt)):
+        for title, uses in (("Not reproduced", stock.unfollowed), (_NEEDS_RECEIPT, stock.needs_receipt)):
             yield from _section(title, map(_use, uses)) if uses else ()
     yield Text()

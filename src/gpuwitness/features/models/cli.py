@@ -9,7 +9,10 @@ from gpuwitness.views import output
 
 def models(
     name: Annotated[
-        str | None, typer.Argument(help="Only what this means in --expect, such as p5.48xlarge.")
+        str | None,
+        typer.Argument(
+            help="Show only the models that this name means in --expect, such as H100 or p5.48xlarge."
+        ),
     ] = None,
     as_json: output.Json = False,
 ) -> None:

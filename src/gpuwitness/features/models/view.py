@@ -38,5 +38,6 @@ def _(result: Models) -> Iterator[RenderableType]:
         cells = model.name, model.profile or "unknown", *(f"{each:,.0f}" if each else "-" for each in figures)
         table.add_row(*map(Text, (*cells, basis)))
     yield table
-    yield Text("\nRates are sustained. To add a model, or to replace one, write in")
+    yield Text("\nRates are sustained. Untested ones are estimated from published figures.")
+    yield Text("To add a model, or to replace one, write in")
     yield Text(f"{printable(result.own_file)}:\n\n{_EXAMPLE}")

@@ -11,7 +11,7 @@ def probe(
     simulate: output.Simulate = None,
     as_json: output.Json = False,
 ) -> None:
-    """Find out how a card rounds its sums, and write that as a profile."""
+    """Find out how a card rounds its sums, and write its profile."""
     output.run(
         lambda progress: gpuwitness.probe(
             target, out=out, python=python, simulate=simulate, progress=progress

@@ -18,6 +18,13 @@ from gpuwitness.features.probe.recover import CALLS, Calls, Outcome, recover
 from gpuwitness.hosts.inventory import Inventory
 from gpuwitness.workloads.costs import SLOW_PRODUCT_S
 
+COLUMNS_EXPLAINED = (
+    "Block: the products that are added in one step.\n"
+    "Fraction bits: those that each term keeps, below the block's largest exponent.\n"
+    "Kept bits: the significant bits of the block's sum.\n"
+    "Floor: the least exponent to which terms are aligned."
+)
+
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     target: str
@@ -39,14 +46,14 @@ class ProbeResult(Result, frozen=True, kw_only=True):
 def redo(log: Log, parents: Sequence[Entry], params: Any) -> list[Outcome]:
     """Recovers again, from the host's recorded answers. The questions follow from the seed and from them."""
     if any(log.entries("recovery/1")):
-        raise Altered("It has more than the one recovery that a probe makes.")
+        raise Altered("The record works out the card's arithmetic more than once, which `probe` never does.")
     if [entry.name for entry in parents] != ["request", *["answers"] * (len(parents) - 1)]:
-        raise Altered("A recovery's parents are a request and then its answers.")
+        raise Altered("The record's profile is not worked out from a request and then its answers.")
     request, unread = parents[0].read(Request), list(parents[1:])
 
     def box(jobs: Sequence[Job]) -> list[Floats | Declined]:
         if not unread:
-            raise Altered("It lacks answers that the recovery needs.")
+            raise Altered("The record lacks some of the card's answers that its profile needs.")
         entry = unread.pop(0)
         return wire.outputs(jobs, entry.read(wire.Answers), log.blob(entry.blobs[0]))
 
@@ -110,11 +117,21 @@ def _judge(outcomes: Sequence[Outcome], formats: Mapping[FormatName, Parameters]
         elif each.status == "not-offered":
             yield Finding("not-offered", f"{name} is not offered: {each.reason}")
         elif each.status == "not-recovered" and is_design:
-            yield Finding("not-recovered", f"{name} was not recovered: {each.reason}.", Verdict.INCONCLUSIVE)
+            yield Finding(
+                "not-recovered",
+                f"The arithmetic of {name} was not recovered: {each.reason}.",
+                Verdict.INCONCLUSIVE,
+            )
         elif each.status == "not-recovered":
-            yield Finding("order-not-recovered", f"The order of {name} was not recovered: {each.reason}.")
+            yield Finding(
+                "order-not-recovered", f"The order of adding in {name} was not recovered: {each.reason}."
+            )
     if not formats:
-        yield Finding("no-profile", "No format was recovered, so there is no profile.", Verdict.INCONCLUSIVE)
+        yield Finding(
+            "no-profile",
+            "The card's arithmetic was not recovered for any format, so there is no profile.",
+            Verdict.INCONCLUSIVE,
+        )
 
 
 PROBE = Kind(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpuwitness.evidence.record import Record
-from gpuwitness.features.probe.kind import ProbeResult, title
+from gpuwitness.features.probe.kind import COLUMNS_EXPLAINED, ProbeResult, title
 from gpuwitness.features.probe.orders import describe
 from gpuwitness.views.page_parts import Section, table
 
@@ -19,11 +19,11 @@ def sections(result: ProbeResult, record: Record) -> Iterator[Section]:
     count = sum(each.confirmed_outputs for each in result.outcomes)
     yield Section(
         f"How the {result.card} at {result.target} adds",
-        f"What was recovered gives every bit of {count:,} fresh outputs. "
-        f"Built-in profiles that agree: {', '.join(result.matches) or 'none'}."
+        f"The profile predicts every bit of {count:,} fresh outputs. "
+        f"Built-in profiles that agree: {', '.join(result.matches) or 'none'}. {COLUMNS_EXPLAINED}"
         if result.profile
         else "No profile was recovered.",
         table=table(("", "Block", "Fraction bits", "Kept bits", "Floor", "Rounding"), designs),
     )
     if orders:
-        yield Section("The library's order", table=table(("Call", "Order"), orders))
+        yield Section("The library's order of adding", table=table(("Call", "Order"), orders))

@@ -61,7 +61,7 @@ def run_probe(
         box = _HostBox(session, journal, progress)
         recover(box, seed, calls)
         session.close()
-        progress("Recovering again from the record", STEPS - 1, STEPS)
+        progress("Working out the profile from the record", STEPS - 1, STEPS)
         recovery = journal.reduce("recovery/1", [request, *box.answers])
         for place, outcome in enumerate(recovery.value):
             if outcome["parameters"]:
@@ -90,7 +90,7 @@ class _HostBox:
         self.answers: list[Entry] = []
 
     def __call__(self, jobs: Sequence[Job]) -> list[Floats | Declined]:
-        self._progress("Multiplying designed inputs", 1 + len(self.answers), STEPS)
+        self._progress("Multiplying test matrices", 1 + len(self.answers), STEPS)
         args, inputs = wire.request(jobs)
         reply = (
             self._silence

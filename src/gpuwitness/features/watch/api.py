@@ -65,7 +65,8 @@ def plan(slowdown: Quantity, false_alarm: Quantity, miss: Quantity) -> WatchPlan
     message = (
         f"A lottery round of {settings.winners:,} winners misses a slowdown of {settings.slowdown:.0%} with "
         f"chance {settings.miss:g}, and finds an honest card late with chance {settings.false_alarm:g}. "
-        f"Over a clean link the alarm takes up to {rounds} such rounds, or {alarm.FEWEST_ROUNDS} sampled."
+        f"On a steady network, the alarm takes up to {rounds} such rounds. "
+        f"Without --lottery it takes {alarm.FEWEST_ROUNDS} late rounds."
     )
     findings = (Finding("plan", message),)
     return WatchPlan(verdict=Verdict.PASS, findings=findings, winners=settings.winners, rounds=rounds)

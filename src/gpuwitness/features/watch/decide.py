@@ -42,7 +42,7 @@ class Tally:
             track = self.tracks[attempt.card]
             track.add(round.phase, attempt, checked, attempt.refusal == "asleep")
             if attempt.workload.table and tables[attempt.workload.table] > 1:
-                track.doubt = unplanned(attempt.workload.name, "has another's table")
+                track.doubt = unplanned(attempt.workload.name, "uses another card's test data")
             self._is_old |= isinstance(attempt.workload, Memory1)
         self._span.add_round(round, max(track.deadline_s for track in self.tracks))
         if round.phase == "watching":
@@ -74,7 +74,8 @@ class Tally:
         if rounds:
             weekly = alarm.false_alarm_bound(rounds * _WEEK_S / span.watched_s)
             message = (
-                f"The chance of a false alarm is at most {bound:.1g}, and {weekly:.1g} in a week of this."
+                f"The chance of a false alarm is at most {bound:.1g}, or {weekly:.1g} in a week of such "
+                "rounds."
             )
             findings.append(Finding("false-alarm-rate", message))
         return WatchResult(
@@ -95,19 +96,21 @@ class Tally:
 def _hidden(card: WatchedCard) -> Iterator[Finding]:
     if card.verdict is Verdict.PASS and card.deadline_s:
         what = (
-            f"{card.hidden_gib:.1f} GiB of its table could have been kept elsewhere"
+            f"{card.hidden_gib:.1f} GiB of the test data could have been kept off the card"
             if card.hidden_gib is not None
             else (f"other work could have had {card.hidden_share:.0%} of its time")
         )
         yield Finding(
-            "could-hide", f"Under its deadline of {card.deadline_s:.3g} s, {what}.", card=card.index
+            "could-hide",
+            f"With a deadline of {card.deadline_s:.3g} s a round, {what} unnoticed.",
+            card=card.index,
         )
 
 
 def decide(log: Log, policy: Policy) -> WatchResult:
     first = [next(log.entries(name), None) for name in ("request", "settings", "inventory")]
     if not (first[0] and first[1] and first[2]):
-        raise Altered("It lacks a request, settings or an inventory.")
+        raise Altered("The record lacks its request, its settings or its list of cards.")
     tally = Tally(first[0].read(Request), first[1].read(Settings), first[2].read(Inventory), log.simulated)
     waiting, nonces = None, set[str]()
     for entry in log.entries():
@@ -124,7 +127,7 @@ def decide(log: Log, policy: Policy) -> WatchResult:
             tally.add_round(round, entry.read(list[Checked | None]))
             waiting = None
         elif entry.role == "reduction" or (waiting and log.complete):
-            raise Altered(f"At {entry.place}, a round is not followed by its one reduction.")
+            raise Altered(f"At {entry.place}, a round is not followed by exactly one check of its answers.")
     tally.ended = True
     return tally.result(policy)
 

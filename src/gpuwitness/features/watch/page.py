@@ -26,7 +26,8 @@ def sections(result: WatchResult, record: Record) -> Iterator[Section]:
     yield Section(
         f"Host: {result.target}",
         f"Watched with {result.probe} rounds for {result.elapsed_s:,.0f} s. Each round has a control, which "
-        "asks for no work. When both are late the link is slow; when only the round is, the card.",
+        "asks for no work. If both are late, the network is slow. "
+        "If only the round is late, the card is slow.",
     )
     for card in result.cards:
         series = [

@@ -106,7 +106,7 @@ def read_settings(**typed: str | float | None) -> Settings:
     except msgspec.ValidationError as error:
         raise _refusal(name := str(error).rpartition("$.")[2].strip("`"), typed[name]) from None
     for wrong, message in (
-        (beside and not residency, "--memory sizes the table of --probe memory; leave it out, or use that."),
+        (beside and not residency, "--memory needs --probe memory."),
         (
             settings.lottery and settings.probe not in searchable,
             f"--lottery needs --probe {_either(searchable)}.",

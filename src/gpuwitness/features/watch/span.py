@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpuwitness.core import limits
 from gpuwitness.core.clock import NS_PER_S
 from gpuwitness.core.policy import Policy
+from gpuwitness.core.text import counted
 from gpuwitness.core.verdict import Finding, Verdict
 from gpuwitness.features.watch.answers import Gap, Round
 from gpuwitness.features.watch.pace import PACING_ROUNDS
@@ -59,10 +60,12 @@ class Span:
 
     def findings(self, policy: Policy) -> Iterator[Finding]:
         verdict = Verdict.INCONCLUSIVE if self.is_spoilt(policy) else Verdict.PASS
-        whole = f"of the {self.elapsed_s:,.0f}"
+        whole = f"of the {self.elapsed_s:,.0f} s"
         if self.gaps:
             yield Finding(
-                "gaps", f"Nothing is known of {self.gap_s:,.0f} s {whole}, in {self.gaps} gap(s).", verdict
+                "gaps",
+                f"The cards went unwatched for {self.gap_s:,.0f} s {whole}, in {counted(self.gaps, 'gap')}.",
+                verdict,
             )
         if verdict is not Verdict.PASS:
             for lost_s, where in (
@@ -70,4 +73,8 @@ class Span:
                 (self._late_s, "waits for late answers"),
             ):
                 if lost_s:
-                    yield Finding("unwatched", f"{lost_s:,.1f} s {whole} went to {where}.", verdict)
+                    yield Finding(
+                        "unwatched",
+                        f"{lost_s:,.1f} s {whole} went to {where}, and count as unwatched.",
+                        verdict,
+                    )

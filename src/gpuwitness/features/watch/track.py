@@ -8,7 +8,7 @@ from gpuwitness.arithmetic import designs
 from gpuwitness.core import limits
 from gpuwitness.core.clock import NS_PER_S
 from gpuwitness.core.policy import Policy
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of
 from gpuwitness.evidence.entries import Altered
 from gpuwitness.features.check import margins
@@ -126,12 +126,18 @@ class Track:
         )
         # A losing leaf does not show how near it came, so it counts as a near miss does.
         if not sure and (checked.outcome == "near" or attempt.terms):
-            message = "Its products differ from our model of its design, which no real card has confirmed."
+            message = (
+                "Its matrix products differ from our model of its arithmetic. "
+                "No real card has confirmed that model, so it may be wrong. Run `gpuwitness probe`."
+            )
             return Finding("near-miss", message, Verdict.INCONCLUSIVE)
         if attempt.terms:
-            code, what = "bad-winner", "A winner that it named is repeated, out of range or does not win"
+            code, what = (
+                "bad-winner",
+                "A lottery winner that it sent is repeated, out of range or does not win",
+            )
         elif checked.outcome == "uncommitted":
-            code, what = "bad-proof", "The samples that it showed are not what it answered in time"
+            code, what = "bad-proof", "The samples that it sent do not match its timed answer"
         else:
             code, what = "wrong-answer", f"Its answer to a {workload.name} round is wrong"
         return Finding(code, f"{what}: a fault or a lie.", Verdict.FAIL)
@@ -147,18 +153,23 @@ class Track:
         yield from (each for each in notes if each.verdict is not Verdict.PASS)
         if self._first_alarm:
             cause = (
-                "its table was moved, or it is shared"
+                "the test data was moved off the card, or the card is shared"
                 if settings.workload.has_table
-                else "it is shared or slowed"
+                else "the card is shared or slowed"
             )
-            message = f"By round {self._first_alarm} its answers were late while its link was not: {cause}."
+            message = (
+                f"By round {self._first_alarm} its answers were late while the network was not: {cause}."
+            )
             yield Finding("alarm", message, Verdict.DEGRADED)
         if self.doubt:
             yield self.doubt
         if self.pace:
             yield from self._judge_pace(self.pace, policy)
         if self._other_design:
-            message = "Its products were not held to the design that it claims."
+            message = (
+                "Its matrix products were not checked against the arithmetic of the model that it claims to "
+                "be."
+            )
             yield Finding("unproven", message, Verdict.INCONCLUSIVE)
         model, memory_mib = self.card.model, self.card.memory_mib
         whole_gib = margins.needed_gib(model, memory_mib, policy) if model else 0
@@ -167,22 +178,34 @@ class Track:
             policy.capacity * settings.memory_bytes / limits.GIB if settings.memory_bytes else math.inf,
         )
         if model and 0 < self._table_gib < needed_gib:
-            message = f"It had room for a table of {self._table_gib:.1f} GiB, and needs {needed_gib:.1f}."
+            message = (
+                f"It had room for {self._table_gib:.1f} GiB of test data, and a pass needs {needed_gib:.1f} "
+                "GiB."
+            )
             yield Finding("short-memory", message, margins.of_short(model))
-        refusal = f" Its last refusal was '{printable(self._refusal, 40)}'." if self._refusal else ""
+        refusal = (
+            f" The last round that went unanswered gave '{printable(self._refusal, 40)}'."
+            if self._refusal
+            else ""
+        )
         if not self.rounds:
-            yield Finding("unproven", f"No round of it was watched.{refusal}", Verdict.INCONCLUSIVE)
+            yield Finding(
+                "unproven",
+                f"No round of it was watched.{refusal}",
+                Verdict.INCONCLUSIVE,
+            )
         elif self._on_time < policy.on_time * self.rounds and not self.alarms:
             message = (
-                f"Only {self._on_time} of {self.rounds} rounds were proven on time; in {self._link_late} of "
-                f"the others the link was late too.{refusal}"
+                f"It was proven on time in only {self._on_time} of {counted(self.rounds, 'round')}. "
+                f"In {self._link_late} of the others the network was late too.{refusal}"
             )
             yield Finding("late-rounds", message, Verdict.INCONCLUSIVE)
         if self._won and not self.doubt:
             rate = lottery.least_rate(self._won, self._searched_s, settings.false_alarm) * self._winner_work
             sure = f"{100 * (1 - settings.false_alarm):.9g}%"
             message = (
-                f"Its {self._won:,} winners show at least {rate / scale:,.3g} {unit}, with confidence {sure}."
+                f"Its {self._won:,} lottery winners show at least {rate / scale:,.3g} {unit}, with "
+                f"confidence {sure}."
             )
             yield Finding("lottery-rate", message)
 
@@ -192,26 +215,30 @@ class Track:
         residency, usual_s = settings.workload.has_table, self._pacing[0].work / pace.rate
         if not residency and pace.round_trip_s > _LINK_SHARE * usual_s + LEAST_SLACK_S:
             message = (
-                f"Its link took {pace.round_trip_s:.3g} s beside rounds of {usual_s:.3g} s, so its "
+                f"A network round trip took {pace.round_trip_s:.3g} s and a round only {usual_s:.3g} s, so "
+                "its "
                 "deadline is too loose to show much; watch again, with a longer --round."
             )
             yield Finding("slow-link", message, Verdict.INCONCLUSIVE)
         if (first_s := statistics.median(each.elapsed_s for each in self._pacing)) > self._longest_s:
             message = (
                 f"Its answers take {1000 * first_s:,.0f} ms, and only one within "
-                f"{1000 * self._longest_s:,.0f} ms shows that most of its table stayed. "
-                "Watch from nearer, with a larger table, and with no --round."
+                f"{1000 * self._longest_s:,.0f} ms shows that most of the test data stayed on the card. "
+                "Watch from a machine nearer the host, raise or leave out --memory, and leave out --round."
             )
             yield Finding("too-far", message, Verdict.INCONCLUSIVE)
         if settings.probe not in ROUNDS or not self.card.model:
-            message = "It is held to its own first rounds, so a tenant who came before them is not seen."
+            message = (
+                "It is compared only with its own first rounds, so other work that began before them is not "
+                "seen."
+            )
             yield Finding("own-pace", message)
             return
         beside = 1 + settings.slowdown / 2 if settings.memory_bytes else 1
         rate, needed = pace.rate / scale, self.card.needed_rate(settings.probe, policy) / beside
         # A memory round is no longer than a far link's jitter, for which one more round trip allows.
         if rate * usual_s < needed * (usual_s - residency * pace.round_trip_s):
-            message = f"It began at {rate:,.0f} {unit}, and needs {needed:,.0f}."
+            message = f"It began at {rate:,.0f} {unit}, and a pass needs {needed:,.0f}."
             verdict = margins.of_slow(
                 self.card.model, rate * beside, self.card.claimed_rate(settings.probe), policy
             )

@@ -38,9 +38,10 @@ _CARD_METRICS = {
 
 
 def table(result: WatchResult) -> Table:
-    caption = Text(f"{result.probe} for {result.elapsed_s:,.0f} s" + " (simulated)" * result.simulated)
-    titles = ("Card", "Verdict", result.unit, "On time", "Last, s", "Limit, s", "Score", "Alarms")
-    shown = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, caption=caption)
+    watched = f"{result.probe} for {result.elapsed_s:,.0f} s" + " (simulated)" * result.simulated
+    caption = Text(f"{watched}\nLate rounds raise the score. The alarm is at {THRESHOLD}.")
+    titles = ("Card", "Verdict", result.unit, "On time", "Last, s", "Deadline, s", "Score", "Alarms")
+    shown = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True, caption=caption)
     for card in result.cards:
         rate, last, limit = (
             f"{each:,.4g}" if each else "-" for each in (card.rate, card.last_round_s, card.deadline_s)
@@ -102,7 +103,7 @@ def _run_alarm(words: list[str], facts: dict[str, str]) -> None:
                 said.seek(0)
                 print(said.read(limits.KEPT_TEXT_BYTES).decode(errors="replace"), end="", file=sys.stderr)
     except (OSError, subprocess.SubprocessError) as error:
-        print(f"The alarm's command failed: {printable(str(error))}", file=sys.stderr)
+        print(f"The --on-alarm command failed: {printable(str(error))}", file=sys.stderr)
 
 
 def _hosts_verdict(result: WatchResult) -> Verdict:
