@@ -37,7 +37,8 @@ def program() -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            # Click would cut the summary at the end of its line.
+            app.command(name, short_help=command.__doc__)(command)
     return app
 
 

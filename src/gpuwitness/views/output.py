@@ -19,7 +19,10 @@ Out = Annotated[Path | None, typer.Option(help="Where to write the record.", met
 PolicyFile = Annotated[Path | None, typer.Option("--policy", help="Thresholds, as TOML.", metavar="FILE")]
 Target = Annotated[
     str,
-    typer.Argument(help='local, ssh://user@host:port, "ssh -p 2222 user@host", exec:COMMAND or sim:NAME.'),
+    typer.Argument(
+        help='local, ssh://user@host:port, "ssh -p 2222 user@host" or exec:COMMAND. With no GPU, try '
+        "sim:honest, sim:renamed or sim:memory-held; sim:list names them all."
+    ),
 ]
 Script = Annotated[Path, typer.Argument(help="A PyTorch script, as it is.", metavar="SCRIPT", readable=False)]
 Outputs = Annotated[
@@ -35,7 +38,11 @@ Keys = Annotated[
 ]
 Python = Annotated[str | None, typer.Option(help="The host's Python interpreter.", metavar="PATH")]
 Simulate = Annotated[
-    str | None, typer.Option(help="Run this simulated host at the target's far end.", metavar="NAME")
+    str | None,
+    typer.Option(
+        help="Reach the target, but simulate its cards, as sim:NAME does. For testing a connection.",
+        metavar="NAME",
+    ),
 ]
 
 

@@ -145,7 +145,7 @@ def test_hosts_that_are_checked_together_must_show_their_tables_at_one_instant(
         cases.CASES, "made", cases._host(Card(bandwidth_gbs=3200, features={"memory": memory}))
     )
     with connect("sim:honest") as one, connect("sim:made") as other:
-        both = Together([(each, take_inventory(each)) for each in (one, other)])
+        both = Together([(each, take_inventory(each)) for each in (one, other)], [None, None])
         result = run_check(both, None, Policy(), out=tmp_path / "r.gwr", listings=["a", "b"])
     assert [card.verdict for card in result.cards] == ["pass", verdict]
     assert gpuwitness.verify(result.record, allow_simulated=True).verdict == verdict

@@ -1,5 +1,6 @@
 """Whole runs. Checks are forks, so what a test patches holds in them too."""
 
+import csv
 import fcntl
 import functools
 import json
@@ -56,6 +57,32 @@ def wait_until(holds):
     while not holds():
         assert time.monotonic() < deadline_s
         time.sleep(0.01)
+
+
+def test_the_bad_hosts_are_named_and_each_host_has_one_last_row(fleet, tmp_path, monkeypatch):
+    ran = fleet("a,sim:honest@one", "b,sim:honest@one", "good,sim:honest", '"=1;@2",sim:renamed')
+    with (tmp_path / "run/verdicts.csv").open() as file:
+        rows = {row["name"]: row for row in csv.DictReader(file)}
+    due = {"a": "degraded", "b": "degraded", "good": "pass", "'=1;'@2": "fail"}
+    assert {name: row["verdict"] for name, row in rows.items()} == due
+    assert (rows["good"]["reason"], rows["b"]["id"] in rows["a"]["reason"]) == ("", True)
+    assert [each["name"] for each in ran.json["worst"]] == ["=1;@2", "a", "b"]
+    joint = run("verify", tmp_path / "run" / rows["a"]["record"], "--allow-simulated").out
+    top = " ".join(joint.partition("Card 0:")[0].split())
+    assert "a at sim:honest@one (card 0) with b at sim:honest@one (card 1)" in top
+    assert "Cards 0 and 1 read as one die" in top
+
+    monkeypatch.setattr(limits, "NAMED_HOSTS", 1)
+    shown = run("fleet", tmp_path / "hosts.csv", "--out", tmp_path / "run", "--quick").out
+    assert "=1;@2: fail\n  In the gemm round the arithmetic is Ampere's" in shown
+    assert "2 more did not pass." in shown
+
+
+def test_a_list_of_the_users_own_is_not_written_over(fleet, tmp_path):
+    fleet("a,sim:honest")
+    (tmp_path / "run/verdicts.csv").write_text("mine")
+    assert codes(fleet("a,sim:honest").json) == ["file-exists"]
+    assert (tmp_path / "run/verdicts.csv").read_text() == "mine"
 
 
 def test_each_host_gets_its_verdict_a_record_and_a_place_in_the_overview(fleet, tmp_path):

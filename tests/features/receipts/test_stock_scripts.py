@@ -79,6 +79,14 @@ def test_a_receipt_cannot_pass_tf32_off_as_float32():
     assert (outcome(result), "mma8" in said(result)) == (("error", "not-followed"), True)
 
 
+def test_a_product_of_a_new_shape_is_refused_at_its_line_with_both_ways_on():
+    Path("model.py").write_text("def square(x):\n    return x @ x\n")
+    Path("train.py").write_text("import model, torch\nprint(model.square(torch.ones(33, 33).cuda()))\n")
+    told = said(command("predict", "train.py", "--stock", "--for", "h100", "--torch", "2.11"))
+    assert told.startswith("model.py, line 2: A CPU cannot follow the float32 product of 33 x 33 by 33 x 33")
+    assert ("on a card once" in told, "leave out --stock" in told) == (True, True)
+
+
 def product(order, dtype):
     kind = "float32" if dtype == torch.float32 else "bf16"
     card = Card("hopper", 132, (2, 11), {f"mm {kind} 1x8x8x32 0,32,1 0,8,1": order})

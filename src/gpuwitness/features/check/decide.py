@@ -140,9 +140,7 @@ def _slow(card: Subject, name: str, answer: Answers, rate: Rate, policy: Policy)
 
 
 def _memory_gib(card: Subject, answer: Answers, policy: Policy) -> float:
-    """A card that reads too slowly may not be reading its own memory at all."""
-    slow = not answer.rate or answer.rate.proven < card.needed_rate("memory", policy)
-    return 0.0 if slow else answer.memory_gib
+    return answer.memory_gib if answer.rate and card.holds_memory_at(answer.rate.proven, policy) else 0.0
 
 
 def _judge_capacity(
@@ -155,22 +153,22 @@ def _judge_capacity(
     table_gib = answer.workload.table_bytes(size) / limits.GIB
     if table_gib < needed_gib:
         need = margins.need(needed_gib, card.memory_mib / 1024)
-        message = f"It had room for a table of {table_gib:.1f} GiB, and needs {need}."
+        message = f"It had room for only {table_gib:.1f} GiB of test data, and needs room for {need}."
         yield Finding("short-memory", message, margins.of_short(card.model))
     elif answer.tied is False:
         message = "It did not keep in step with the other cards, so they may have had one memory in turn."
         yield Finding("short-memory", message, Verdict.DEGRADED)
-    elif answer.rate.proven < card.needed_rate("memory", policy):
+    elif not card.holds_memory_at(answer.rate.proven, policy):
         message = "Reads so slow could come from elsewhere, so they prove none of its memory."
         verdict = margins.of_slow(card.model, answer.rate.proven, card.claimed_rate("memory"), policy)
         yield Finding("short-memory", message, verdict)
     elif needed_gib and answer.memory_gib <= table_gib * (1 - GLIMPSE_HIDDEN) * glimpsed:
-        where = "at the same instant as the other hosts' tables" if glimpsed else "on the card"
-        yield Finding("unproven", f"Its table was not shown to be {where}.", Verdict.INCONCLUSIVE)
+        where = "on the card at the same instant as the other hosts'" if glimpsed else "on the card"
+        yield Finding("unproven", f"Its test data was not shown to be {where}.", Verdict.INCONCLUSIVE)
     elif answer.memory_gib < needed_gib * float(1 - USUAL_HIDDEN_SHARE):
         message = (
-            f"Only {answer.memory_gib:.1f} GiB of its table of {table_gib:.1f} are proven, since its link "
-            "could have brought the rest in time. No such card can prove much more in this check."
+            f"Only {answer.memory_gib:.1f} of its {table_gib:.1f} GiB of test data are proven, since its "
+            "link could have brought the rest in time. No such card can prove much more in this check."
         )
         yield Finding("memory-bound", message)
 
@@ -183,7 +181,7 @@ def _judge_faults(answer: Answers, excused: bool) -> Iterator[Finding]:
         first = answer.faults.confirmed[0]
         message = (
             f"Its memory gave {first.bits} wrong bit{'s' * (first.bits > 1)} at byte {first.first_byte:,} "
-            "of the table, as the CPU confirms: a fault or a lie."
+            "of the test data, as the CPU confirms: a fault or a lie."
         )
         yield Finding("memory-fault", message, Verdict.FAIL)
     elif answer.faults.reported:

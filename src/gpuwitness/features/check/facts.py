@@ -22,6 +22,7 @@ _UNAVAILABLE = "not available"
 
 def of_host(result: CheckResult) -> Iterator[tuple[str, str]]:
     yield "Sold as", result.sold or "not given, so the host's own word is tested"
+    yield from (("Same die", each.message) for each in result.findings if each.code == "one-die")
     yield "Driver", ", ".join(dict.fromkeys(card.driver or _UNAVAILABLE for card in result.cards))
     passed = (card for card in result.cards if card.verdict is Verdict.PASS)
     # Cards of one model share a list, so it is said once.

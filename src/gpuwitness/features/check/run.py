@@ -154,9 +154,7 @@ class _Check:
                 unknown = name == "gemm" and self._cards[card].profile is None
                 figure = "integer_tops" if unknown else _FIGURES[name]
                 journal.claim(f"card {card} {figure}", entries[best], str(card), "proven")
-                if card in proven[best][1] and rate.proven >= self._cards[card].needed_rate(
-                    name, self._policy
-                ):
+                if card in proven[best][1] and self._cards[card].holds_memory_at(rate.proven, self._policy):
                     journal.claim(f"card {card} memory_gib", capacities[best], str(card))
         for scan in self._scans:
             journal.reduce("faults/1", [scan])

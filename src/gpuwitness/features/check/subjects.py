@@ -146,6 +146,10 @@ class Subject(msgspec.Struct, frozen=True):
     def needed_rate(self, round_name: str, policy: Policy) -> float:
         return margins.needed_share(self.model, policy) * (self.claimed_rate(round_name) or 0)
 
+    def holds_memory_at(self, proven_gbs: float, policy: Policy) -> bool:
+        """A card that reads too slowly may not be reading its own memory at all."""
+        return proven_gbs >= self.needed_rate("memory", policy)
+
 
 def subjects(request: Request, inventory: Inventory) -> list[Subject]:
     return [_subject(index, card, request) for index, card in enumerate(inventory.cards)]

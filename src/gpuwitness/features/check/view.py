@@ -77,7 +77,7 @@ def _listed(pairs: Iterable[tuple[str, str]], indent: int = 0) -> RenderableType
 @details.register
 def _(result: CheckResult) -> Iterator[RenderableType]:
     several = len(result.cards) > 1
-    yield _listed(facts.of_host(result))
+    yield _listed([("Host", result.target), *facts.of_host(result)])
     for card in result.cards:
         held_to = f", held to {card.model}" if card.model else ""
         yield Text.assemble(f"\nCard {card.index}: {card.name}{held_to}: ", badge(card.verdict))

@@ -35,7 +35,7 @@ class Together:
     Every card of each host is asked, or a host could pass the suspected card's work to an idle one.
     """
 
-    def __init__(self, hosts: Sequence[tuple[Session, Inventory]]) -> None:
+    def __init__(self, hosts: Sequence[tuple[Session, Inventory]], names: Sequence[str | None]) -> None:
         self._sessions = [session for session, _ in hosts]
         self._inventory = Inventory(tuple(card for _, inventory in hosts for card in inventory.cards))
         self.simulated = self._sessions[0].simulated
@@ -45,8 +45,11 @@ class Together:
             first = self.spans[-1].stop if self.spans else 0
             self.spans.append(range(first, first + len(inventory.cards)))
         self.target = " with ".join(
-            f"{session.target} (card {span[0]}" + f" to {span[-1]}" * (len(span) > 1) + ")"
-            for session, span in zip(self._sessions, self.spans, strict=True)
+            f"{name} at " * bool(name)
+            + f"{session.target} (card {span[0]}"
+            + f" to {span[-1]}" * (len(span) > 1)
+            + ")"
+            for name, session, span in zip(names, self._sessions, self.spans, strict=True)
         )
 
     def close(self) -> None:
@@ -103,12 +106,10 @@ def settle(visitor: Visitor, group: Sequence[Suspect], pulse: Pulse) -> list[Out
             except WitnessError as error:
                 found[each.alone.id] = [hosts_fault(error)]
         if present:
-            together, record = Together([*present.values()]), record_of_group(hosts)
-            places = [
-                place_of(each.listing, present[each.alone.id][0])
-                for each in group
-                if each.alone.id in present
-            ]
+            listings = {each.alone.id: each.listing for each in group}
+            together = Together([*present.values()], [listings[host].name for host in present])
+            places = [place_of(listings[host], session) for host, (session, _) in present.items()]
+            record = record_of_group(hosts)
             try:
                 result = visitor.check(cast(Session, together), places, _expected(group), record, pulse)
             except WitnessError as error:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
+from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of, worst_first
 from gpuwitness.features.check.results import CardResult
 
 
@@ -16,6 +16,18 @@ class Joint(msgspec.Struct, frozen=True):
     cards_listed: int
     cards_proven: float
     """Their proven 16-bit rates, each as a share of its model's, summed."""
+
+
+class Standing(msgspec.Struct, frozen=True):
+    """A host's outcome in brief."""
+
+    name: str | None
+    target: str
+    verdict: Verdict
+    reason: str | None
+    """Its worst finding, unless it passed."""
+    record: str | None
+    id: str
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +50,22 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     stall_s: float = 0.0
     """The longest that the verifier was held up while it talked to this host."""
 
+    @property
+    def standing(self) -> Standing:
+        reason = None
+        if self.verdict is not Verdict.PASS:
+            finding = worst_first(self.findings)[0]
+            reason = f"Card {finding.card}: " * (finding.card is not None and len(self.cards) > 1)
+            reason += finding.message
+            if self.joint:
+                reason += "".join(f" {each.message}" for each in self.findings if each.code == "same-die")
+        return Standing(self.name, self.target, self.verdict, reason, self.record, self.id)
+
+    @property
+    def urgency(self) -> tuple[int, bool]:
+        """The worst sorts first."""
+        return list(Verdict).index(self.verdict), self.joint is None
+
     def with_findings(self, *findings: Finding) -> "Outcome":
         """In place of the old ones, with the verdicts that follow."""
         cards = tuple(
@@ -51,3 +79,5 @@ class FleetResult(Result, frozen=True, kw_only=True):
     folder: str
     hosts: dict[Verdict, int]
     """How many have each verdict."""
+    worst: tuple[Standing, ...] = ()
+    """The worst few of those that did not pass."""

@@ -1,11 +1,12 @@
 """Checks every host, then again those that a busy verifier may have wronged, then those that may be one."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuwitness.core import limits
 from gpuwitness.core.progress import Progress
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.core.verdict import Finding, Verdict, verdict_of, worst
 from gpuwitness.evidence import keys
 from gpuwitness.features.check.stall import BUSY
@@ -34,7 +35,8 @@ class Run:
         keys.signing_key()
         folder, findings = self._folder, [*notes]
         if done := [folder.alone(host).finished for host in self._hosts if host in folder]:
-            message = f"{len(done):,} hosts had been checked already, from {min(done):%Y-%m-%d %H:%M} UTC on."
+            hosts = counted(len(done), "host")
+            message = f"{hosts} had been checked already, from {min(done):%Y-%m-%d %H:%M} UTC on."
             findings.append(Finding("resumed", message))
         if gone := [host for host in folder if host not in self._hosts]:
             message = (
@@ -49,12 +51,15 @@ class Run:
         self._check("Checking again under a lighter load", wronged, max(1, self._jobs // 4))
         findings += self._settle()
         counts = Counter(outcome.verdict for outcome in self.outcomes())
+        faulty = (outcome for outcome in self.outcomes() if outcome.verdict is not Verdict.PASS)
+        named = heapq.nsmallest(limits.NAMED_HOSTS, faulty, key=lambda outcome: outcome.urgency)
         return FleetResult(
             verdict=worst([*counts, verdict_of(findings)]),
             simulated=any(outcome.simulated for outcome in self.outcomes()),
             findings=tuple(findings),
             folder=str(folder.path),
             hosts={verdict: counts[verdict] for verdict in Verdict},
+            worst=tuple(outcome.standing for outcome in named),
         )
 
     def outcomes(self) -> Iterator[Outcome]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rich.console import RenderableType
+from rich.padding import Padding
 from rich.text import Text
 
 from gpuwitness.core import limits
@@ -13,6 +14,7 @@ from gpuwitness.core.files import write_whole
 from gpuwitness.core.text import printable
 from gpuwitness.core.verdict import Verdict, worst_first
 from gpuwitness.features.fleet.results import FleetResult, Outcome
+from gpuwitness.features.fleet.verdicts import VERDICTS, write_verdicts
 from gpuwitness.views import plots, prometheus
 from gpuwitness.views.page_parts import template
 from gpuwitness.views.prometheus import Metric
@@ -35,12 +37,19 @@ def _(result: FleetResult) -> Iterator[RenderableType]:
     for verdict, count in result.hosts.items():
         if count:
             yield Text.assemble(f"{count:>9,} ", badge(verdict))
-    page = printable(str(Path(result.folder, PAGE)), limits.PAGE_TEXT_CHARS)
-    yield Text(f"Overview: {page}", no_wrap=True, overflow="ignore")
+    for host in result.worst:
+        yield Text.assemble(f"{printable(host.name or host.target)}: ", badge(host.verdict))
+        yield Padding.indent(Text(printable(host.reason or "", limits.PAGE_TEXT_CHARS)), 2)
+    if more := sum(result.hosts.values()) - result.hosts[Verdict.PASS] - len(result.worst):
+        yield Text(f"{more:,} more did not pass.")
+    for title, name in (("Every host", VERDICTS), ("Overview", PAGE)):
+        path = printable(str(Path(result.folder, name)), limits.PAGE_TEXT_CHARS)
+        yield Text(f"{title}: {path}", no_wrap=True, overflow="ignore")
 
 
 def write_overview(result: FleetResult, outcomes: Outcomes) -> None:
     folder = Path(result.folder)
+    write_verdicts(folder, outcomes())
     prometheus.write(folder / METRICS, _metrics(result, outcomes))
     write_whole(folder / PAGE, [_page(result, outcomes).encode()])
 
@@ -83,7 +92,7 @@ def _metrics(result: FleetResult, outcomes: Outcomes) -> Iterator[Metric]:
 
 
 def _page(result: FleetResult, outcomes: Outcomes) -> str:
-    shown = heapq.nsmallest(limits.PAGE_HOSTS, outcomes(), key=_urgency)
+    shown = heapq.nsmallest(limits.PAGE_HOSTS, outcomes(), key=lambda outcome: outcome.urgency)
     codes: Counter[str] = Counter()
     shares: Counter[int] = Counter()
     for outcome in outcomes():
@@ -108,7 +117,3 @@ def _page(result: FleetResult, outcomes: Outcomes) -> str:
             plots.Series("Cards", reached if shares else []),
         ),
     )
-
-
-def _urgency(outcome: Outcome) -> tuple[int, bool]:
-    return list(Verdict).index(outcome.verdict), outcome.joint is None

@@ -4,6 +4,8 @@ import functools
 import importlib.util
 import os
 import re
+import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager, suppress
@@ -16,7 +18,7 @@ from gpuwitness.core import limits
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.progress import Progress
 from gpuwitness.core.refusal import Refusal
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.core.verdict import Finding, Verdict
 from gpuwitness.features.receipts import receipt as receipts
 from gpuwitness.features.receipts.arguments import scrubbed, split
@@ -59,7 +61,8 @@ def require_counts(**counts: int | None) -> None:
 
 def require_torch() -> None:
     if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
-        raise WitnessError("no-torch", "Running a script needs torch: `pip install torch safetensors`.")
+        install = shlex.join([sys.executable, "-m", "pip", "install", "torch", "safetensors"])
+        raise WitnessError("no-torch", f"Running a script needs PyTorch. To install it: {install}")
 
 
 def arithmetic_for(reference: Receipt | None) -> int:
@@ -207,7 +210,7 @@ class Job:
             origin: Origin = "recorded" if gpu else "predicted"
             if not judge.see(self._setup(origin, device.profile, device.name, device.stock)):
                 last = judge.reference.last_step
-                extent, share = (f"{self._total} steps", self._total / last) if last else ("the run", 1)
+                extent, share = (counted(self._total, "step"), self._total / last) if last else ("the run", 1)
                 cost = "" if gpu else cost_of_share(judge.reference, share)
                 self._progress(f"Redoing {extent}{cost}", 0, self._total or 1)
                 rewind(judge.reference, self.script, [resuming.folder])

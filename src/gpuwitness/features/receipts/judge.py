@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuwitness.arithmetic.designs import MEASURED
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.features.receipts.arguments import hidden_in, may_be_alike
 from gpuwitness.features.receipts.events import (
@@ -175,7 +175,8 @@ class Judge:
             self._unlike("other-profile", f"The receipt is for {profiles}.")
         if (ours.ranks or 1) != (theirs.ranks or 1):
             self._unlike(
-                "other-ranks", f"The receipt has {theirs.ranks or 1} ranks, and this run {ours.ranks or 1}."
+                "other-ranks",
+                f"The receipt has {counted(theirs.ranks or 1, 'rank')}, and this run {ours.ranks or 1}.",
             )
         if ours.script_sha256 != theirs.script_sha256:
             self._add("changed-file", f"The script {printable(ours.script)} is not the one in the receipt.")

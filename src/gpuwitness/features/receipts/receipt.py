@@ -246,7 +246,7 @@ def decide(log: Log, policy: Policy) -> ReceiptResult:
     kernels: dict[str, Any] = {kind: receipt.kernels(kind) for kind in _KERNEL_NOTES}
     findings += (Finding(k, _KERNEL_NOTES[k].format(listed(names))) for k, names in kernels.items() if names)
     called = sorted({name for each in receipt.each(Kernels) for name in each.calls})
-    message = "Alone, a receipt is its signer's word; `gpuwitness replay` or `compare` tests it."
+    message = "Alone, a receipt is its signer's word. To redo its run, use `gpuwitness replay`."
     findings.append(Finding("not-replayed", message))
     if (ranks := receipt.setup.ranks or 1) > 1:
         findings.append(Finding("rank-order", f"Sums across the {ranks} ranks were added in rank order."))

@@ -72,7 +72,7 @@ def _digests_of(path: Path) -> dict[str, str]:
         raise _bad(f"Cannot read the weights {path}: {error.strerror}.") from None
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         why = printable(str(error))
-        raise _bad(f"{path} is not a safetensors file ({why}); save a state_dict as one.") from None
+        raise _bad(f"{path} is not a safetensors file ({why}). Give any other file to --output.") from None
 
 
 def _digests_of_shards(index: Path) -> dict[str, str]:

@@ -162,7 +162,8 @@ def _decide(record: Record, kind: Kind, policy: Policy) -> Result:
 def _intact(record: Record, claims: tuple[Claim, ...]) -> Finding:
     counts = Counter(claim.label for claim in claims)
     labels = ", ".join(f"{counts[label]} {label}" for label in reversed(Label))
-    message = f"All {record.size} entries are as {record.signer} signed them, and its results recompute here."
+    redone = ", and its results recompute here" * any(each.role == "reduction" for each in record.entries())
+    message = f"All {record.size} entries are as {record.signer} signed them{redone}."
     return Finding("intact", message + (f" Claims: {labels}; --json lists them." if claims else ""))
 
 

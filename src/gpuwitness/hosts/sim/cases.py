@@ -106,6 +106,8 @@ def open_host(name: str) -> Host:
     if plain in CASES:
         case = CASES[plain]
         return Listed(machine, *case.args) if machine and isinstance(case, functools.partial) else case()
+    if plain == "list":
+        raise WitnessError("bad-target", f"Name one of the simulated hosts: {', '.join(CASES)}.")
     close = difflib.get_close_matches(plain[:100], CASES, 1)
     advice = f"did you mean {close[0]}?" if close else f"the names are {', '.join(CASES)}."
     raise WitnessError("bad-target", f"There is no simulated host '{printable(name)}'; {advice}")

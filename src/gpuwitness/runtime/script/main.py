@@ -11,7 +11,7 @@ from unittest import mock
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.refusal import Refusal
-from gpuwitness.core.text import printable
+from gpuwitness.core.text import counted, printable
 from gpuwitness.runtime.pins.workers import seed_globals
 from gpuwitness.runtime.ranks import variables
 
@@ -100,4 +100,6 @@ def _scripts_own(error: BaseException, path: Path, steps: int) -> WitnessError:
     if not isinstance(error, SystemExit):
         traceback.print_exception(type(error), error, frames)
     what = printable(f"{type(error).__name__}: {error}")
-    return WitnessError("script-error", f"The script {path.name} raised {what}, after {steps} steps.")
+    return WitnessError(
+        "script-error", f"The script {path.name} raised {what}, after {counted(steps, 'step')}."
+    )

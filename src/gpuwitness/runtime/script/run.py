@@ -1,12 +1,15 @@
 """One run of a script on a device, step by step."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from torch.optim import Optimizer
 
+from gpuwitness.core.errors import WitnessError
+from gpuwitness.core.text import printable
 from gpuwitness.runtime.script.device import Device
 from gpuwitness.runtime.script.main import Stop, run_main
 from gpuwitness.runtime.script.steps import Steps
@@ -49,7 +52,7 @@ def run_script(
         if stopped:
             raise Stop
 
-    with device.entered(observer.in_worker), steps(stepped):
+    with _naming_the_line(path), device.entered(observer.in_worker), steps(stepped):
         whole = False
         try:
             with observer.watching():
@@ -59,3 +62,20 @@ def run_script(
         if device.refusal:
             raise device.refusal
         observer.end(taken, whole and not stopped)
+
+
+@contextmanager
+def _naming_the_line(script: Path) -> Iterator[None]:
+    """A refused operator is placed at the innermost line in the script, or in a module beside it."""
+    try:
+        yield
+    except WitnessError as error:
+        frames = (
+            (Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_tb(error.__traceback__)
+        )
+        own = [
+            f"{printable(file.name)}, line {line}" for file, line in frames if file.parent == script.parent
+        ]
+        if own and error.code in ("not-followed", "unsupported-operator"):
+            error.message = f"{own[-1]}: {error.message}"
+        raise

@@ -7,6 +7,7 @@ import msgspec
 
 from gpuwitness.core.errors import WitnessError
 from gpuwitness.core.progress import Progress
+from gpuwitness.core.text import counted
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of
 from gpuwitness.features.receipts.cost import cost_of_share
 from gpuwitness.features.receipts.events import Outputs
@@ -69,7 +70,7 @@ def audit(
         segments = [earlier[start] for start in picked if start in earlier]
         left = tuple(sorted({*picked} - {segment.first_step - 1 for segment in segments}))
         steps = sum(ends[start] - start for start in left)
-        task = f"Redoing {steps} steps, in {len(left)} of {len(starts)} segments"
+        task = f"Redoing {counted(steps, 'step')}, in {len(left)} of {counted(len(starts), 'segment')}"
         task += "" if order.gpu or jobs or cluster else cost_of_share(receipt, steps / receipt.span)
         task += f"; {len(segments)} passed before an interruption" * bool(segments)
 

@@ -45,6 +45,10 @@ class Conv(NamedTuple):
         )
         return " ".join([way, kind, *sizes]) + " last" * (self.layout == torch.channels_last)
 
+    def told(self, way: str) -> str:
+        part = {FORWARD: "", INPUT: "the input's gradient in ", WEIGHT: "the weight's gradient in "}[way]
+        return f"{part}the convolution of {[*self.x.shape]} with weights of {[*self.weight.shape]}"
+
     @property
     def layout(self) -> torch.memory_format:
         return torch_shim.shared_layout(self.x, self.weight)
@@ -91,7 +95,7 @@ def _sums(card: Card, group: int, order: Order, *factors: Tensor) -> Tensor:
 
 def _computed(card: Card, conv: Conv, way: str) -> Tensor:
     if not (found := re.fullmatch(r"group([1-9]\d{0,5}) (.*)", card.orders.get(conv.call(way), ""))):
-        raise Unfollowed(f"the convolution {conv.call(way)}", needs_order=True)
+        raise Unfollowed(conv.told(way), needs_order=True)
     card.multiply_adds += conv.dy.numel() * conv.weight[0].numel()
     a, bt = conv.factors(way)
     order = order_for(found[2], a.dtype, a[0].numel(), torch_shim.allows_tf32("conv"))

@@ -41,6 +41,16 @@ class Product(NamedTuple):
     def is_tf32(self) -> bool:
         return self.a.dtype == torch.float32 and torch_shim.allows_tf32("matmul")
 
+    @property
+    def format(self) -> str:
+        return "tf32" if self.is_tf32 else _TYPES[self.a.dtype]
+
+    def __str__(self) -> str:
+        (batch, m, n), k = self.shape, self.a.shape[2]
+        return f"the {self.format} product of {m} x {k} by {k} x {n}" + f" in a batch of {batch}" * (
+            batch > 1
+        )
+
 
 def _layout(x: Tensor) -> str:
     steps = (step * (size > 1) for step, size in zip(x.stride(), x.shape, strict=True))
@@ -50,7 +60,7 @@ def _layout(x: Tensor) -> str:
 def _call(name: str, p: Product) -> str:
     """All that the library's choice can follow from."""
     sizes = "x".join(map(str, (*p.shape, p.a.shape[2])))
-    words = [name, "tf32" if p.is_tf32 else _TYPES[p.a.dtype], sizes, _layout(p.a), _layout(p.b)]
+    words = [name, p.format, sizes, _layout(p.a), _layout(p.b)]
     if p.addend is not None:
         words.append(f"+{_layout(p.addend)}" + "*" * (p.beta != 1))
     return " ".join(words) + " scaled" * (p.alpha != 1)
@@ -110,7 +120,7 @@ def _model(name: str, parts: Callable[..., Product], card: Card, /, *args: Any, 
     call = _call(name, p)
     told = card.orders.get(call)
     if not (order := _usual(p) if told is None else order_for(told, p.a.dtype, p.a.shape[2], p.is_tf32)):
-        raise Unfollowed(f"the product {call}", needs_order=True)
+        raise Unfollowed(str(p), needs_order=True)
     card.multiply_adds += p.a.numel() * p.shape[2]
     return _computed(card, order, p).view(shape)
 

@@ -16,13 +16,19 @@ from gpuwitness.core.errors import WitnessError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+_ORDER_ADVICE = (
+    " NVIDIA's library picks an order of adding for each shape, and only a card can show which. Run "
+    "`record --stock --steps 2` on a card once, and give that receipt to `predict --for`. With no card, "
+    "leave out --stock and --torch, which gives other weights than stock PyTorch's."
+)
+
+
 class Unfollowed(WitnessError):
     """`what` is such as "softmax in float64". It `needs_order` if a card's receipt could tell the rest."""
 
     def __init__(self, what: str, needs_order: bool = False) -> None:
-        advice = " until it knows the library's order. Give --for a receipt from `record --stock --steps 2`"
         super().__init__(
-            "not-followed", f"A CPU cannot follow {what} on stock kernels{advice * needs_order}."
+            "not-followed", f"A CPU cannot follow {what} on stock kernels.{_ORDER_ADVICE * needs_order}"
         )
         self.needs_order = needs_order
         self.what = what
