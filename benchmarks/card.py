@@ -6,6 +6,9 @@ import re
 
 from card_runner import Check, last_line, main
 
+SHARED_S = 270
+"""The time limit of a row that shares the card and the processors with two dozen others."""
+
 
 def ours(name: str, arguments: str, figure: str, due: str = "", timeout_s: float = 90) -> Check:
     """A command of ours that must pass, with a figure that starts with `due`.
@@ -35,7 +38,7 @@ def cheat(name: str) -> Check:
 
 def record(name: str, script: str = "") -> Check:
     against = f"examples/training/{script or name}.py --against examples/receipts/predicted/{name}.gwr"
-    return ours(f"record {name}", f"record {against}", "{steps} steps as predicted", timeout_s=180)
+    return ours(f"record {name}", f"record {against}", "{steps} steps as predicted", timeout_s=SHARED_S)
 
 
 def stock(name: str) -> list[Check]:
@@ -50,9 +53,9 @@ def stock(name: str) -> list[Check]:
             f"stock {name}",
             f"record {script} --stock --against {said}",
             "{steps} steps as predicted",
-            timeout_s=180,
+            timeout_s=SHARED_S,
         ),
-        Check(f"plain {name}", plain, lambda printed: "the weights are as predicted", timeout_s=180),
+        Check(f"plain {name}", plain, lambda printed: "the weights are as predicted", timeout_s=SHARED_S),
     ]
 
 
@@ -60,7 +63,7 @@ def as_predicted(name: str, script: str, said: str, figure: str) -> Check:
     """It takes its arguments and its ranks from the prediction."""
     kernels = "" if "pinned" in said else "--stock"
     against = f"--against examples/receipts/{said}.gwr"
-    return ours(name, f"record examples/training/{script}.py {kernels} {against}", figure, timeout_s=180)
+    return ours(name, f"record examples/training/{script}.py {kernels} {against}", figure, timeout_s=SHARED_S)
 
 
 def ranks(name: str) -> Check:
@@ -73,7 +76,9 @@ def redone(name: str, receipt: str = "") -> Check:
     making = "" if receipt else f"-m gpuwitness record {script} --stock --out {{out}}.gwr"
     commands = f"{making}\n-m gpuwitness replay {receipt or '{out}.gwr'} --script {script} --gpu --json"
     figure = "{agreed_steps} steps agree".format_map
-    return Check(f"replay --gpu {name}", commands, lambda printed: figure(json.loads(printed)), timeout_s=180)
+    return Check(
+        f"replay --gpu {name}", commands, lambda printed: figure(json.loads(printed)), timeout_s=SHARED_S
+    )
 
 
 def tests(name: str, arguments: str) -> Check:
@@ -83,7 +88,7 @@ def tests(name: str, arguments: str) -> Check:
         return last_line(printed)
 
     options = "-m gpu --quiet -rsfE --durations 15 -p no:cacheprovider"
-    return Check(name, f"-m pytest {options} {arguments}", counted, timeout_s=180)
+    return Check(name, f"-m pytest {options} {arguments}", counted, timeout_s=SHARED_S)
 
 
 PROVEN = (
@@ -138,11 +143,11 @@ TOGETHER = [
     as_predicted("evaluate", "evaluate", "outputs/predicted/evaluate", "{reads} reads as predicted"),
     # With one rank the card is its own, so that row goes over NCCL.
     *map(ranks, ("stock-1", "stock-2", "stock-3", "pinned-2", "pinned-3")),
-    Check("stock OpInfos", "benchmarks/opinfo_sweep.py {out} --jobs 4 --limit-s 150", timeout_s=180),
-    Check("special functions", "benchmarks/special_tables.py --check", timeout_s=180),
+    Check("stock OpInfos", "benchmarks/opinfo_sweep.py {out} --jobs 4 --limit-s 150", timeout_s=SHARED_S),
+    Check("special functions", "benchmarks/special_tables.py --check", timeout_s=SHARED_S),
     cheat("as_a100"),
     cheat("skips_tiles"),
-    ours("probe", "probe", "adds as {matches}", timeout_s=180),
+    ours("probe", "probe", "adds as {matches}", timeout_s=SHARED_S),
 ]
 """Judged by their bits alone, so they share the card."""
 

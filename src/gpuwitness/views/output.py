@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Out = Annotated[Path | None, typer.Option(help="Where to write the record.", metavar="FILE")]
-PolicyFile = Annotated[Path | None, typer.Option("--policy", help="Thresholds, as TOML.", metavar="FILE")]
+PolicyFile = Annotated[
+    Path | None,
+    typer.Option("--policy", help="A TOML file that changes what a card must prove.", metavar="FILE"),
+]
 Target = Annotated[
     str,
     typer.Argument(

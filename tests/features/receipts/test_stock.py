@@ -138,7 +138,9 @@ def test_a_refusal_that_the_script_catches_still_ends_the_run():
 def test_an_unusual_product_needs_a_receipt_of_the_card():
     pytest.importorskip("transformers"), pytest.importorskip("accelerate")
     script, receipt = EXAMPLES / "training" / "bert.py", EXAMPLES / "receipts" / "stock" / "h100" / "bert.gwr"
-    with pytest.raises(gpuwitness.WitnessError, match=r"addmm bf16 1x8x2x256 .* Give --for a receipt"):
+    with pytest.raises(
+        gpuwitness.WitnessError, match=r"bf16 product of 8 x 256 by 256 x 2 .* `predict --for`"
+    ):
         gpuwitness.predict(script, card="h100", stock=True)
     gpuwitness.predict(script, card=str(receipt), stock=True, steps=1, out="said.gwr")
     assert read_receipt("said.gwr").steps[1].root == read_receipt(receipt).steps[1].root
