@@ -143,7 +143,11 @@ TOGETHER = [
     as_predicted("evaluate", "evaluate", "outputs/predicted/evaluate", "{reads} reads as predicted"),
     # With one rank the card is its own, so that row goes over NCCL.
     *map(ranks, ("stock-1", "stock-2", "stock-3", "pinned-2", "pinned-3")),
-    Check("stock OpInfos", "benchmarks/opinfo_sweep.py {out} --jobs 4 --limit-s 150", timeout_s=SHARED_S),
+    Check(
+        "stock OpInfos",
+        f"benchmarks/opinfo_sweep.py {{out}} --jobs 4 --limit-s {SHARED_S - 20}",
+        timeout_s=SHARED_S,
+    ),
     Check("special functions", "benchmarks/special_tables.py --check", timeout_s=SHARED_S),
     cheat("as_a100"),
     cheat("skips_tiles"),

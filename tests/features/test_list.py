@@ -53,4 +53,5 @@ def test_help_keeps_its_order_and_imports_no_feature_s_work():
         "demo check models identify leaks fleet bench probe inspect predict record compare replay watch "
         "verify report seal key cards"
     )
+    assert [line for line in listed if line.endswith("...")] == []
     assert not {"numpy", "msgspec", "cryptography", "rich", "torch"} & set(modules.split())

@@ -37,8 +37,7 @@ def program() -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            # Click would cut the summary at the end of its line.
-            app.command(name, short_help=command.__doc__)(command)
+            app.command(name)(command)
     return app
 
 

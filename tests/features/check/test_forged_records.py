@@ -67,7 +67,7 @@ def test_a_second_try_is_refused(forge, name):
 
 @pytest.mark.parametrize("name", ["faults/1", "rates/2", "ties/1", "capacity/2"])
 def test_a_record_cannot_ask_for_the_same_work_again_and_again(forge, name):
-    with pytest.raises(Altered, match=f"more {name} than a check makes"):
+    with pytest.raises(Altered, match=f"more {name} entries than a check makes"):
         forge("honest", lambda entry: [entry] * (1 + limits.HOST_CARDS * (entry.name == name)))
 
 

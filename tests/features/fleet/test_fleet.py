@@ -25,6 +25,7 @@ from gpuwitness.features.check import stall
 from gpuwitness.features.check.run import _Check
 from gpuwitness.features.fleet import jobs, suspects, visit
 from gpuwitness.features.fleet.joint import Together
+from gpuwitness.features.fleet.run import Run
 from gpuwitness.features.fleet.visit import Visitor
 from gpuwitness.features.identity.store import Store
 from gpuwitness.hosts.session import Exchange, Refused, Session
@@ -48,6 +49,11 @@ def verdicts(tmp_path):
     return {line["name"]: line["verdict"] for line in lines(tmp_path)}
 
 
+def listed(tmp_path):
+    with (tmp_path / "run/verdicts.csv").open() as file:
+        return {row["name"]: row for row in csv.DictReader(file)}
+
+
 def codes(result):
     return [finding["code"] for finding in result["findings"]]
 
@@ -61,8 +67,7 @@ def wait_until(holds):
 
 def test_the_bad_hosts_are_named_and_each_host_has_one_last_row(fleet, tmp_path, monkeypatch):
     ran = fleet("a,sim:honest@one", "b,sim:honest@one", "good,sim:honest", '"=1;@2",sim:renamed')
-    with (tmp_path / "run/verdicts.csv").open() as file:
-        rows = {row["name"]: row for row in csv.DictReader(file)}
+    rows = listed(tmp_path)
     due = {"a": "degraded", "b": "degraded", "good": "pass", "'=1;'@2": "fail"}
     assert {name: row["verdict"] for name, row in rows.items()} == due
     assert (rows["good"]["reason"], rows["b"]["id"] in rows["a"]["reason"]) == ("", True)
@@ -76,6 +81,25 @@ def test_the_bad_hosts_are_named_and_each_host_has_one_last_row(fleet, tmp_path,
     shown = run("fleet", tmp_path / "hosts.csv", "--out", tmp_path / "run", "--quick").out
     assert "=1;@2: fail\n  In the gemm round the arithmetic is Ampere's" in shown
     assert "2 more did not pass." in shown
+
+
+def test_a_rows_record_shows_its_reason_and_names_its_listing(fleet, tmp_path):
+    names = [letter * 100 for letter in "abc"]
+    fleet(*(f"{name},sim:power-capped@one" for name in names))
+    row = listed(tmp_path)[names[-1]]
+    result = gpuwitness.verify(tmp_path / "run" / row["record"], allow_simulated=True)
+    assert any(each.message in row["reason"] for each in result.findings if each.code == "slow-products")
+    assert result.target.endswith(f"{names[-1]} at sim:power-capped@one (card 2)")
+
+
+def test_a_run_that_is_cut_short_leaves_no_old_list(fleet, tmp_path, monkeypatch):
+    fleet("a,sim:honest")
+    path = tmp_path / "run/verdicts.csv"
+    path.write_text(path.read_text().replace(",", ";"), "utf-8-sig")
+    monkeypatch.setattr(Run, "_settle", lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        gpuwitness.fleet(tmp_path / "hosts.csv", out=tmp_path / "run", quick=True)
+    assert not path.exists()
 
 
 def test_a_list_of_the_users_own_is_not_written_over(fleet, tmp_path):

@@ -57,7 +57,7 @@ def decide(log: Log, policy: Policy, private: LookUp | None = None) -> CheckResu
         verdict=verdict_of(findings),
         simulated=log.simulated,
         findings=(*findings, *notes),
-        target=printable(request.target),
+        target=printable(request.target, limits.PAGE_TEXT_CHARS),
         cards=tuple(results),
         sold=particulars.sold(request),
     )

@@ -14,7 +14,7 @@ from gpuwitness.features.fleet.folder import Settings, open_folder
 from gpuwitness.features.fleet.listings import read_listings
 from gpuwitness.features.fleet.results import FleetResult
 from gpuwitness.features.fleet.run import Run
-from gpuwitness.features.fleet.verdicts import require_room
+from gpuwitness.features.fleet.verdicts import withdraw_verdicts
 from gpuwitness.features.fleet.view import write_overview
 from gpuwitness.features.fleet.visit import Visitor
 from gpuwitness.hosts import sim
@@ -45,7 +45,7 @@ def fleet(
     listings, notes = read_listings(Path(hosts), expect)
     path = Path(out or f"fleet-{datetime.now():%Y%m%d-%H%M%S}")
     with open_folder(path, settings) as folder:
-        require_room(path)
+        withdraw_verdicts(path)
         run = Run(folder, Visitor(path, settings, python), folder.identify(listings), jobs, progress)
         again = f"To go on, run the same with --out {shlex.quote(str(path))}"
         try:

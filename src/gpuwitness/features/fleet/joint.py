@@ -15,7 +15,7 @@ from gpuwitness.core.verdict import Finding, Verdict
 from gpuwitness.features.check.results import CheckResult
 from gpuwitness.features.fleet.jobs import Pulse
 from gpuwitness.features.fleet.listings import Listing
-from gpuwitness.features.fleet.results import Joint, Outcome
+from gpuwitness.features.fleet.results import IN_JOINT_CHECK, Joint, Outcome
 from gpuwitness.features.fleet.visit import Visitor, hosts_fault, place_of
 from gpuwitness.hosts.inventory import Inventory, take_inventory
 from gpuwitness.hosts.session import Exchange, Reply, Session
@@ -130,7 +130,7 @@ def concluded(
         f"Checked at once, {len(joint.hosts)} listings proved about {amount} worth of {joint.cards_listed}."
     )
     own = [
-        msgspec.structs.replace(each, message=f"In the joint check: {each.message}")
+        msgspec.structs.replace(each, message=IN_JOINT_CHECK + each.message)
         for each in findings
         if each.verdict is not Verdict.PASS
     ]

@@ -7,6 +7,8 @@ import msgspec
 from gpuwitness.core.verdict import Finding, Result, Verdict, verdict_of, worst_first
 from gpuwitness.features.check.results import CardResult
 
+IN_JOINT_CHECK = "In the joint check: "
+
 
 class Joint(msgspec.Struct, frozen=True):
     """A check of several listings at once, because they may share a card."""
@@ -27,6 +29,7 @@ class Standing(msgspec.Struct, frozen=True):
     reason: str | None
     """Its worst finding, unless it passed."""
     record: str | None
+    """The one that shows the reason."""
     id: str
 
 
@@ -52,14 +55,17 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def standing(self) -> Standing:
-        reason = None
-        if self.verdict is not Verdict.PASS:
+        reason, record = None, self.record
+        if self.verdict is not Verdict.PASS and self.findings:
             finding = worst_first(self.findings)[0]
+            if self.joint and finding.message.startswith(IN_JOINT_CHECK):
+                # A finding that names no card is of a host that took no part.
+                record = None if finding.card is None else self.joint.record
             reason = f"Card {finding.card}: " * (finding.card is not None and len(self.cards) > 1)
             reason += finding.message
             if self.joint:
                 reason += "".join(f" {each.message}" for each in self.findings if each.code == "same-die")
-        return Standing(self.name, self.target, self.verdict, reason, self.record, self.id)
+        return Standing(self.name, self.target, self.verdict, reason, record, self.id)
 
     @property
     def urgency(self) -> tuple[int, bool]:

@@ -9,16 +9,21 @@ from pathlib import Path
 import msgspec
 
 from gpuwitness.core import limits
-from gpuwitness.core.files import require_writable, write_whole
+from gpuwitness.core.files import require_writable, write_whole, writing
 from gpuwitness.core.text import printable
 from gpuwitness.features.fleet.results import Outcome, Standing
 
 VERDICTS = "verdicts.csv"
+# A spreadsheet may have saved it again, in its own way.
+_HEADING = re.compile(r"\W*".join(["", *Standing.__struct_fields__]).encode())
 
 
-def require_room(folder: Path) -> None:
-    heading = ",".join(Standing.__struct_fields__).encode()
-    require_writable(folder / VERDICTS, lambda held: held.startswith(heading), "a fleet's list of verdicts")
+def withdraw_verdicts(folder: Path) -> None:
+    """A run that is cut short may have changed a verdict that the last one listed."""
+    path = folder / VERDICTS
+    require_writable(path, lambda held: bool(_HEADING.match(held)), "a fleet's list of verdicts")
+    with writing(path):
+        path.unlink(missing_ok=True)
 
 
 def write_verdicts(folder: Path, outcomes: Iterable[Outcome]) -> None:

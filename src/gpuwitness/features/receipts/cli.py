@@ -36,7 +36,7 @@ def predict(
     ranks: Ranks = None,
     as_json: output.Json = False,
 ) -> None:
-    """Write down, on a CPU and to the byte, what a script will give on a card."""
+    """Compute on a CPU the exact result of a script on a card."""
     output.run(
         lambda progress: gpuwitness.predict(
             script,

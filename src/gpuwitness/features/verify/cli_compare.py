@@ -20,5 +20,5 @@ def compare(
     key: output.Keys = None,
     as_json: output.Json = False,
 ) -> None:
-    """Compare two receipts or two benchmarks, and name where they first differ."""
+    """Find where two receipts, or two benchmarks, first differ."""
     output.run(lambda progress: gpuwitness.compare(first, second, steps=steps, key=key or None), as_json)
