@@ -7,6 +7,7 @@ from features.receipts.user import command, lay_out, outcome, predict, replay, s
 
 import gpuwitness
 from gpuwitness.features.receipts.receipt import read_receipt
+from gpuwitness.runtime.ranks.variables import Place, variables_of
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
@@ -135,3 +136,30 @@ def test_inspect_runs_a_script_of_torchruns_as_its_only_rank():
 def test_bad_usage(script, options, code):
     lay_out({"fault": "", "train.py": script})
     assert outcome(command("predict", "train.py", "--for", "h100", *options)) == ("error", code)
+
+
+def test_a_default_device_of_any_ranks_number_is_the_ranks_own_card(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from gpuwitness.runtime.ranks.card_names import as_any_ranks_card
+
+    for name, value in variables_of(Place(1, 2, False, "")).items():
+        monkeypatch.setenv(name, value)
+    with as_any_ranks_card(), torch.device("cuda:1"):
+        assert torch.get_default_device() == torch.device("cuda:0")
+    with as_any_ranks_card(), torch.device("meta"):
+        assert torch.ones(1).is_meta
+
+
+@pytest.mark.gpu
+def test_a_stock_rank_trains_on_a_default_device_of_its_number(real_device, as_shipped):
+    script = f"""{START}
+with torch.device(f"cuda:{{rank}}"):
+    weight = torch.nn.Parameter(torch.ones(4))
+    (weight * torch.full((4,), rank + 1.0)).sum().backward()
+dist.all_reduce(weight.grad)
+torch.optim.SGD([weight], 0.25).step()
+assert (weight.is_cuda, weight.tolist()) == (True, [0.25] * 4)
+"""
+    lay_out({"fault": "", "train.py": script})
+    result = gpuwitness.record("train.py", stock=True, ranks=2, out="did.gwr")
+    assert (result.verdict, result.steps, result.ranks) == ("pass", 1, 2)

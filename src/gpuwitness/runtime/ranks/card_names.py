@@ -41,6 +41,11 @@ def _index(stock: Callable[..., int], *args: Any, **kwargs: Any) -> int:
     return min(stock(*args, **kwargs), 0)
 
 
+def _default_device(stock: Callable[..., None]) -> Callable[..., None]:
+    """It is given to a call only after `_Renaming` has seen that call."""
+    return lambda context, device: stock(context, _first(device))
+
+
 def _restored(storage: Any, location: str) -> Any:
     return storage.to(device=_FIRST) if location.startswith("cuda") else None
 
@@ -55,6 +60,7 @@ def as_any_ranks_card() -> Iterator[None]:
                     for each in (torch.cuda, torch.accelerator)
                 ),
                 *((*each, functools.partial(_index, getattr(*each))) for each in torch_shim.DEVICE_INDICES),
+                (torch_shim.DeviceContext, "__init__", _default_device(torch_shim.DeviceContext.__init__)),
                 torch_shim.restoring_first(_restored),
             ]
             for change in changes:
