@@ -47,6 +47,13 @@ def test_a_real_cards_record_gets_its_verdict(path):
     assert {code, "intact"} <= {finding.code for finding in result.findings}
 
 
+def test_a_real_cards_second_version_of_the_rounds_proves_what_it_did():
+    result = gpuwitness.verify(EXAMPLES / "records" / "check-h200.gwr", key=EXAMPLES / "signers.pub")
+    proven = result.cards[0].proven
+    assert (proven.tflops, proven.bandwidth_gbs, proven.memory_gib) == (613.572, 4172.326, 134.749)
+    assert [finding.code for finding in result.findings] == ["intact"]
+
+
 def test_the_examples_stay_small():
     assert sum(path.stat().st_size for path in EXAMPLES.rglob("*") if path.is_file()) < 12_000_000
 

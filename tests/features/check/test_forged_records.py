@@ -95,6 +95,12 @@ def test_a_record_of_the_first_version_still_verifies():
     assert "old-memory-round" in {each.code for each in result.findings}
 
 
+def test_a_joint_record_of_the_second_version_still_verifies():
+    result = verify_stored(Path(__file__).with_name("samples") / "joint-2.gwr")
+    assert (result.verdict, [round(card.proven.tflops) for card in result.cards]) == ("degraded", [299, 299])
+    assert {"intact", "one-die"} <= {each.code for each in result.findings}
+
+
 def test_an_a100s_right_answers_do_not_prove_an_h100(forge):
     ampere = msgspec.to_builtins(designs.design("ampere", "bf16"))
 

@@ -346,6 +346,12 @@ def test_a_record_of_the_first_version_still_verifies():
     )
 
 
+@pytest.mark.parametrize("name", ["gemm", "memory"])
+def test_a_record_of_the_second_version_still_verifies(name):
+    result = verify_stored(Path(__file__).with_name("samples") / f"{name}-2.gwr")
+    assert (result.verdict, result.cards[0].on_time, "intact" in codes(result)) == ("pass", 3, True)
+
+
 def test_on_the_real_worker_a_control_does_not_hold_up_its_round(install_card):
     install_card()
     with connect("local") as session:
