@@ -19,9 +19,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import gpuwitness
 from gpuwitness.cuda.libraries import PATH_VARIABLE
+from gpuwitness.features.receipts import job
+from gpuwitness.runtime.process import caller
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "training"
 GPT = EXAMPLES / "gpt.py"
@@ -42,15 +45,22 @@ def stock(arguments):
     return zip(*lines, strict=True)
 
 
+def stepwise(command, arguments, after_step, **options):
+    """Runs the GPT in this process, where a benchmark's clocks and patches reach it, and tells each step."""
+
+    def progress(task, done, total):
+        if task.startswith("Training"):
+            after_step(done)
+
+    with mock.patch.object(caller, "stays_here", return_value=True), mock.patch.object(job, "_PROGRESS_S", 0):
+        return command(GPT, arguments, progress=progress, **options)
+
+
 def ours(command, arguments, **options):
     """The same under `predict` or `record`, and the result."""
     times = []
-
-    def progress(task, done, total):
-        times.append(time.perf_counter())
-
     with contextlib.redirect_stderr(io.StringIO()) as printed:
-        result = command(GPT, arguments, progress=progress, **options)
+        result = stepwise(command, arguments, lambda _: times.append(time.perf_counter()), **options)
     return losses_in(printed.getvalue()), times, result
 
 
@@ -99,11 +109,11 @@ def host(arguments, out):
     os.environ[PATH_VARIABLE] = str(out.parent)
     launches, steps = ctypes.c_long.in_dll(ctypes.CDLL(library), "launches"), []
 
-    def progress(task, done, total):
+    def after_step(done):
         steps.append((time.process_time(), launches.value))
 
     with contextlib.redirect_stderr(io.StringIO()):
-        gpuwitness.record(GPT, ["--steps", "20", *arguments], out=out, simulated=True, progress=progress)
+        stepwise(gpuwitness.record, ["--steps", "20", *arguments], after_step, out=out, simulated=True)
     times, counts = zip(*steps, strict=True)
     print(
         f"No card: {1000 * step_s(times):.0f} ms of processor time and {step_s(counts):.0f} launches a step"

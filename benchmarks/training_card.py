@@ -23,7 +23,7 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
-from training import EXAMPLES, GPT, SEEDS, losses_in, step_s, stock, stretches
+from training import EXAMPLES, SEEDS, ours, step_s, stepwise, stock, stretches
 
 import gpuwitness
 from gpuwitness.runtime.backends.cuda import Card
@@ -78,13 +78,13 @@ def speed(out):
         spent_ms[f"{name} {shapes}"][min(len(times) - TIMED_STEPS, PROFILED_STEPS - 1)] += took_ms
         return result
 
-    def progress(task, done, total):
+    def after_step(done):
         times.append(time.perf_counter())
         waits_s.append(0.0)
         Card.perform = waited_for if done >= TIMED_STEPS else perform
 
     with mock.patch.multiple(Card, perform=perform, read=timed_read):
-        result = gpuwitness.record(GPT, arguments, out=out, progress=progress)
+        result = stepwise(gpuwitness.record, arguments, after_step, out=out)
     record_s, stock_s = step_s(times[:TIMED_STEPS]), step_s(theirs)
     figures = {"record_s": record_s, "stock_s": stock_s, "ratio": record_s / stock_s}
     least_ms = collections.Counter({name: round(min(each), 2) for name, each in spent_ms.items()})
@@ -94,10 +94,10 @@ def speed(out):
 
 
 def curve(out):
-    """Stock PyTorch on the card, beside the losses that the GPT's run printed."""
+    """Stock PyTorch on the card, beside the GPT's losses under `record`."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         others = [*pool.map(lambda seed: next(stock(["--seed", str(seed)])), SEEDS)]
-    return stretches(losses_in(out.with_name("gpt.log").read_text()), others)
+    return stretches(ours(gpuwitness.record, [], out=out)[0], others)
 
 
 def jobs(options):
