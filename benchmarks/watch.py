@@ -14,6 +14,7 @@ import json
 import math
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import time
@@ -268,16 +269,21 @@ def main() -> bool:
 
         os.environ.update(SoftCard().environment())
         print("SIMULATED: none of these figures says anything of a real card.", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     all_ended = True
     for name in arguments.parts or LIMITS_S:
         settings = name, arguments.out, arguments.rehearse, arguments.probe or PROBES
         process = PROCESSES.Process(target=run_part, args=settings)
         process.start()
-        process.join(LIMITS_S[name])
-        print(f"{name}: exit code {process.exitcode}", flush=True)
-        all_ended &= process.exitcode == 0
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, 9)
+        try:
+            process.join(LIMITS_S[name])
+            print(f"{name}: exit code {process.exitcode}", flush=True)
+            all_ended &= process.exitcode == 0
+        finally:
+            # Its own session gets no signal of ours, so it would load the card under whatever runs next.
+            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     draw(arguments.out, " (simulated)" * arguments.rehearse)
     return all_ended
 

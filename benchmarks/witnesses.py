@@ -8,6 +8,7 @@
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import secrets
@@ -25,7 +26,7 @@ from gpuwitness.core.policy import Policy
 from gpuwitness.cuda import driver
 from gpuwitness.evidence.record import open_record
 from gpuwitness.evidence.trust import Trust
-from gpuwitness.features.bench import exact, figures, freivalds, plan
+from gpuwitness.features.bench import exact, figures, freivalds, plan, plausible
 from gpuwitness.features.bench.gather import traces_by_card
 from gpuwitness.features.bench.observations import Opening, Output
 from gpuwitness.features.bench.run import rebuild_on_cpu, run_bench
@@ -221,6 +222,8 @@ PARTS = {each.__name__: each for each in (table, bare, soak, flips, null_space, 
 
 
 def run_part(name, setting):
+    if setting.simulated:  # The software card's rates are this CPU's, scaled up, and may pass any card's.
+        plausible._BEYOND = math.inf
     started_s = time.monotonic()
     held, found = PARTS[name](setting)
     said = {"simulated": setting.simulated, "held": held, "took_s": time.monotonic() - started_s, **found}

@@ -1,6 +1,7 @@
 """scripts/card, on checks that need no card."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -70,6 +71,19 @@ def test_a_check_that_hangs_is_ended_with_all_that_it_started(card, run, tmp_pat
     while is_running(pid):
         assert time.monotonic() < deadline_s
     assert pid
+
+
+def test_a_part_of_the_watch_benchmark_ends_with_it(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / "watch.py", "--rehearse", "--out", tmp_path, "remote"]
+    deadline_s = time.monotonic() + 60
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+        while not [*tmp_path.glob("remote-*")]:
+            assert time.monotonic() < deadline_s
+            time.sleep(0.01)
+        pid = subprocess.check_output(["pgrep", "-P", str(run.pid), "-f", "spawn_main"], text=True).strip()
+        os.kill(int(pid), signal.SIGSTOP)  # So that it cannot end by itself.
+        run.terminate()
+    assert not is_running(pid)
 
 
 def test_a_pattern_picks_checks_and_must_pick_one(card, run, capsys):
