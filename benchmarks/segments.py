@@ -25,6 +25,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 from msgspec.structs import replace
 
@@ -35,6 +36,7 @@ from gpuwitness.features.receipts.receipt import RECEIPT, read_receipt
 from gpuwitness.features.receipts.segments.sampling import pick
 from gpuwitness.features.receipts.segments.store import Store, block_digest
 from gpuwitness.runtime import digests
+from gpuwitness.runtime.process import caller
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "examples" / "training" / "gpt.py"
@@ -120,7 +122,10 @@ def skipping():
     arguments = shlex.split("--layers=2 --heads=4 --width=256 --context=128 --batch=4 --steps=12")
     out, ends = OUT / "wide.gwr", []
     gpuwitness.predict(SCRIPT, arguments, card="hopper", out=out, save_every=3)
-    with register_optimizer_step_pre_hook(lambda *_: ends.append(time.process_time())):
+    with (
+        mock.patch.object(caller, "stays_here", return_value=True),  # Or the hook would not reach the script.
+        register_optimizer_step_pre_hook(lambda *_: ends.append(time.process_time())),
+    ):
         result = audit("wide.gwr", segments=1, seed=seed_for("wide.gwr", 3))
     skipped_s, computed_s = (ends[2] - ends[0]) / 2, (ends[5] - ends[3]) / 2
     return {"ok": result.verdict == "pass", "skipped_s": skipped_s, "ratio": skipped_s / computed_s}
