@@ -73,17 +73,23 @@ def test_a_check_that_hangs_is_ended_with_all_that_it_started(card, run, tmp_pat
     assert pid
 
 
-def test_a_part_of_the_watch_benchmark_ends_with_it(tmp_path):
-    command = [sys.executable, ROOT / "benchmarks" / "watch.py", "--rehearse", "--out", tmp_path, "remote"]
+def test_a_part_of_the_watch_benchmark_ends_with_it_and_so_does_its_model(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / "watch.py", "--rehearse", "--out", tmp_path, "cost"]
     deadline_s = time.monotonic() + 60
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
-        while not [*tmp_path.glob("remote-*")]:
+
+    def child_of(pid):
+        search = ["pgrep", "-P", str(pid), "-f", "spawn_main"]
+        while not (found := subprocess.run(search, capture_output=True, text=True).stdout.strip()):
             assert time.monotonic() < deadline_s
-            time.sleep(0.01)
-        pid = subprocess.check_output(["pgrep", "-P", str(run.pid), "-f", "spawn_main"], text=True).strip()
-        os.kill(int(pid), signal.SIGSTOP)  # So that it cannot end by itself.
+        return found
+
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+        part = child_of(run.pid)
+        model = child_of(part)
+        os.killpg(int(part), signal.SIGSTOP)  # So that neither can end by itself.
         run.terminate()
-    assert not is_running(pid)
+    while is_running(part) or is_running(model):
+        assert time.monotonic() < deadline_s
 
 
 def test_a_pattern_picks_checks_and_must_pick_one(card, run, capsys):
