@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from hosts.support import running
 
 ROOT = Path(__file__).parents[2]
 WAITS = """
@@ -59,16 +60,11 @@ def test_the_second_list_runs_side_by_side(card, run, tmp_path):
     assert run([], pair)[0] == 0
 
 
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")
-
-
 def test_a_check_that_hangs_is_ended_with_all_that_it_started(card, run, tmp_path):
     (tmp_path / "hangs.py").write_text(HANGS)
     assert run([card.Check("hangs", f"{tmp_path}/hangs.py", timeout_s=3)]) == (1, {"hangs": ("TIMEOUT", "")})
     pid, deadline_s = (tmp_path / "o u t" / "hangs.out").read_text().strip(), time.monotonic() + 10
-    while is_running(pid):
+    while running(pid):
         assert time.monotonic() < deadline_s
     assert pid
 
@@ -88,7 +84,7 @@ def test_a_part_of_the_watch_benchmark_ends_with_it_and_so_does_its_model(tmp_pa
         model = child_of(part)
         os.killpg(int(part), signal.SIGSTOP)  # So that neither can end by itself.
         run.terminate()
-    while is_running(part) or is_running(model):
+    while running(part) or running(model):
         assert time.monotonic() < deadline_s
 
 
