@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from hosts.support import running
+from hosts.support import eventually, running
 
 ROOT = Path(__file__).parents[2]
 WAITS = """
@@ -63,9 +63,8 @@ def test_the_second_list_runs_side_by_side(card, run, tmp_path):
 def test_a_check_that_hangs_is_ended_with_all_that_it_started(card, run, tmp_path):
     (tmp_path / "hangs.py").write_text(HANGS)
     assert run([card.Check("hangs", f"{tmp_path}/hangs.py", timeout_s=3)]) == (1, {"hangs": ("TIMEOUT", "")})
-    pid, deadline_s = (tmp_path / "o u t" / "hangs.out").read_text().strip(), time.monotonic() + 10
-    while running(pid):
-        assert time.monotonic() < deadline_s
+    pid = (tmp_path / "o u t" / "hangs.out").read_text().strip()
+    assert eventually(lambda: not running(pid), patience_s=10)
     assert pid
 
 
@@ -75,17 +74,15 @@ def test_a_part_of_the_watch_benchmark_ends_with_it_and_so_does_its_model(tmp_pa
 
     def child_of(pid):
         search = ["pgrep", "-P", str(pid), "-f", "spawn_main"]
-        while not (found := subprocess.run(search, capture_output=True, text=True).stdout.strip()):
-            assert time.monotonic() < deadline_s
-        return found
+        assert eventually(lambda: subprocess.run(search).returncode == 0, deadline_s - time.monotonic())
+        return subprocess.check_output(search, text=True).strip()
 
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
         part = child_of(run.pid)
         model = child_of(part)
         os.killpg(int(part), signal.SIGSTOP)  # So that neither can end by itself.
         run.terminate()
-    while running(part) or running(model):
-        assert time.monotonic() < deadline_s
+    assert eventually(lambda: not running(part) and not running(model), deadline_s - time.monotonic())
 
 
 def test_a_pattern_picks_checks_and_must_pick_one(card, run, capsys):

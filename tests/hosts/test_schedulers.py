@@ -10,13 +10,13 @@ import struct
 import subprocess
 import sys
 import threading
-import time
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from hosts.support import eventually
 from sshd import USER, free_port
 
 import gpuwitness
@@ -37,13 +37,6 @@ def program(name):
     if not (found := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")):
         pytest.skip(f"{name} is not installed")
     return found
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def output(*command):
@@ -92,10 +85,10 @@ def slurm(tmp_path_factory, monkeypatch):
             undo.callback(process.terminate)
 
         start(munged, "--foreground", "--force", *(f"--{key}={folder / name}" for key, name in files.items()))
-        wait_for((folder / "munge").exists)
+        assert eventually((folder / "munge").exists)
         start(controller, "-D")
         start(node, "-D", "-N", "gpu17")
-        wait_for(lambda: output("sinfo", "-ho", "%t").strip() == "idle")
+        assert eventually(lambda: output("sinfo", "-ho", "%t").strip() == "idle")
         yield
 
 
@@ -103,7 +96,7 @@ def slurm(tmp_path_factory, monkeypatch):
 def test_a_check_runs_in_a_slurm_job_and_leaves_none_behind(tmp_path):
     assert SRUN in MANUAL
     assert check(SRUN, tmp_path / "r.gwr").verdict == "pass"
-    wait_for(lambda: not output("squeue", "-h"))
+    assert eventually(lambda: not output("squeue", "-h"))
     with pytest.raises(WitnessError, match="srun"):
         check(SRUN.replace("gpu:8", "gpu:9"), tmp_path / "none.gwr")
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 from command import gpuwitness as run
+from hosts.support import eventually
 from sshd import sshd  # noqa: F401
 
 import gpuwitness
@@ -56,13 +57,6 @@ def listed(tmp_path):
 
 def codes(result):
     return [finding["code"] for finding in result["findings"]]
-
-
-def wait_until(holds):
-    deadline_s = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline_s
-        time.sleep(0.01)
 
 
 def test_the_bad_hosts_are_named_and_each_host_has_one_last_row(fleet, tmp_path, monkeypatch):
@@ -146,7 +140,7 @@ def test_a_killed_run_resumes_and_keeps_every_attempt(fleet, tmp_path):
     results = tmp_path / "run/results.jsonl"
     command = ["fleet", tmp_path / "hosts.csv", "--out", tmp_path / "run", "--quick", "--jobs", "1"]
     with subprocess.Popen([sys.executable, "-m", "gpuwitness", *command]) as first:
-        wait_until(lambda: list(tmp_path.glob("run/records/2-*")))
+        assert eventually(lambda: list(tmp_path.glob("run/records/2-*")), patience_s=60)
         first.send_signal(signal.SIGSTOP)
         assert codes(fleet(*rows).json) == ["folder-in-use"]
         first.kill()
@@ -426,7 +420,7 @@ def test_twenty_workers_behind_sshd_killed_halfway(fleet, tmp_path, sshd, monkey
     whole = functools.partial(fleet, *rows, options=["--simulate", "honest"])
     first = multiprocessing.get_context("fork").Process(target=whole)
     first.start()
-    wait_until(lambda: results.exists() and results.read_bytes().count(b"\n") >= 10)
+    assert eventually(lambda: results.exists() and results.read_bytes().count(b"\n") >= 10, patience_s=60)
     first.kill()
     first.join()
     with results.open("ab") as file:
